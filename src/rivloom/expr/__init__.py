@@ -1,0 +1,62 @@
+"""One scalar expression language for graph nodes, loop bodies and instruction behaviours."""
+
+from rivloom.expr.build import (
+    binary,
+    bitcast,
+    cast,
+    equal,
+    fma,
+    fold,
+    invert,
+    maximum,
+    minimum,
+    replace_loads,
+    rint,
+    select,
+    substitute,
+    transform,
+    unary,
+)
+from rivloom.expr.dtypes import Array, DType
+from rivloom.expr.index import Dim, as_dim, as_index, ceildiv, greatest, least, linear_in, product
+from rivloom.expr.node import FALSE, LANE, TRUE, Expr, const, load, loads_in, var, vector_var, walk
+from rivloom.expr.printer import format_expr
+
+__all__ = [
+    "FALSE",
+    "LANE",
+    "TRUE",
+    "Array",
+    "DType",
+    "Dim",
+    "Expr",
+    "as_dim",
+    "as_index",
+    "binary",
+    "bitcast",
+    "cast",
+    "ceildiv",
+    "const",
+    "equal",
+    "fma",
+    "fold",
+    "format_expr",
+    "greatest",
+    "invert",
+    "least",
+    "linear_in",
+    "load",
+    "loads_in",
+    "maximum",
+    "minimum",
+    "product",
+    "replace_loads",
+    "rint",
+    "select",
+    "substitute",
+    "transform",
+    "unary",
+    "var",
+    "vector_var",
+    "walk",
+]

@@ -1,0 +1,146 @@
+"""Values, nodes and graphs. A pass takes a graph and returns a new one; values are shared."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from rivloom.errors import Error
+from rivloom.expr import Array, Dim, DType, Expr, as_dim, ceildiv, const, greatest, product, var
+
+Shape = tuple[Dim, ...]
+ZERO = const(0)
+
+
+class ShapeError(Error):
+    """A primitive was given inputs that do not fit it."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(map(as_dim, self.shape)))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @cached_property
+    def bytes(self) -> Dim:
+        return ceildiv(self.size * self.dtype.bits, 8)
+
+
+def axes_of(shape: Sequence[Dim], prefix: str = "i") -> tuple[Expr, ...]:
+    """The variables `i0, i1, ...` that range over `shape`, in which primitives state an element.
+
+    The variable of an axis of one element is the constant 0.
+    """
+    return tuple(
+        var(f"{prefix}{axis}", interval=(0, greatest(extent) - 1)) if greatest(extent) > 1 else ZERO
+        for axis, extent in enumerate(shape)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor. Values compare by identity; the name is the model's own where it has one."""
+
+    name: str
+    type: TensorType
+    data: Array | None = field(default=None, repr=False)
+    """The elements of a constant. A broadcast constant keeps its zero strides."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+
+class Op:
+    """What a node computes. Each subclass is a frozen dataclass of attributes."""
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        """The types of the outputs. Raises `ShapeError` if the inputs do not fit."""
+        raise NotImplementedError
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """The graphs that it runs. They see nothing but their own inputs and constants."""
+        return ()
+
+    def with_bodies(self, *bodies: Graph) -> Op:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    sources: tuple[str, ...] = ()
+    """The names of the model's nodes whose work this one does."""
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    """In an order in which they can run."""
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        """How many nodes read each value, with being an output counted as one more."""
+        readers = (value for node in self.nodes for value in set(node.inputs))
+        return Counter(readers) + Counter(self.outputs)
+
+    def with_nodes(self, nodes: Sequence[Node]) -> Graph:
+        return replace(self, nodes=tuple(nodes))
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of nested bodies included."""
+        for node in self.nodes:
+            yield node
+            for body in node.op.bodies:
+                yield from body.walk()
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a front end produces: a graph, and the interface that users see."""
+
+    graph: Graph
+    output_names: tuple[str, ...]
+    """The outputs' own names, which stay as they are whatever passes do to the values."""
+    dims: tuple[Expr, ...] = ()
+    """The symbolic dimensions: variables whose intervals are their ranges."""
+    notices: tuple[str, ...] = ()
+    """What was assumed on the user's behalf."""

@@ -1,0 +1,297 @@
+"""The graph primitives. Front ends state every operator in these, and nothing below them knows
+an operator's name. No primitive broadcasts: a `View` does that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+from rivloom.expr import Dim, DType, Expr, as_dim, const, least, var
+from rivloom.expr.dtypes import BOOL
+from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value
+
+
+def _require(condition: bool, problem: str, *types: TensorType) -> None:
+    if not condition:
+        raise ShapeError(f"{problem}: {' and '.join(map(str, types))}")
+
+
+def argument(position: int, dtype: DType) -> Expr:
+    """The element of one input in an `Elementwise` expression."""
+    return var(f"x{position}", dtype)
+
+
+def identity_of(combine: str, dtype: DType) -> Expr:
+    """The value that leaves the binary operator `combine` without effect."""
+    low, high = (-inf, inf) if dtype.is_float else dtype.limits
+    values = {"add": 0, "mul": 1, "max": low, "min": high, "and": -1, "or": 0}
+    return const(values[combine], dtype)
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """An expression over each input's `argument`, and perhaps the element's position."""
+
+    expr: Expr
+    shape: Shape
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        result = TensorType(self.expr.dtype, self.shape)
+        _require(all(x.shape == result.shape for x in inputs), "shapes differ", result, *inputs)
+        return (result,)
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """The input's elements rearranged: reshaped, transposed, sliced, broadcast or mirrored."""
+
+    shape: Shape
+    index: tuple[Expr, ...]
+    """Where each element comes from, in terms of `axes_of(shape)`."""
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        (x,) = inputs
+        _require(len(self.index) == x.rank, f"{len(self.index)} subscripts do not fit", x)
+        return (TensorType(x.dtype, self.shape),)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    fill: Expr
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        (x,) = inputs
+        _require(len(self.before) == len(self.after) == x.rank, "the padding does not fit", x)
+        _require(min(self.before + self.after, default=0) >= 0, "negative padding", x)
+        sizes = zip(self.before, x.shape, self.after, strict=True)
+        return (TensorType(x.dtype, tuple(a + extent + b for a, extent, b in sizes)),)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        axis, first = self.axis, inputs[0]
+        others = {(x.dtype, x.rank, x.shape[:axis], x.shape[axis + 1 :]) for x in inputs}
+        _require(len(others) == 1, f"inputs differ in more than axis {axis}", *inputs)
+        total = sum(x.shape[axis] for x in inputs)
+        return (TensorType(first.dtype, (*first.shape[:axis], total, *first.shape[axis + 1 :])),)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Slices of the first input along `axis`, chosen by the second. Negative indices count from
+    the end, and one that is out of range stops the program with an error code."""
+
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        data, indices = inputs
+        _require(indices.dtype.is_signed, "indices must be signed integers", indices)
+        shape = data.shape[: self.axis] + indices.shape + data.shape[self.axis + 1 :]
+        return (TensorType(data.dtype, shape),)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Combines elements along `axes` with a binary operator. Those axes remain, with size 1."""
+
+    combine: str
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        (x,) = inputs
+        _require(all(0 <= axis < x.rank for axis in self.axes), f"no axes {self.axes}", x)
+        shape = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape))
+        return (TensorType(x.dtype, shape),)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides along one axis. Taps that fall in the padding are left out."""
+
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    def __repr__(self) -> str:
+        dilation = f" dilation {self.dilation}" if self.dilation > 1 else ""
+        padding = f" pad {self.before}+{self.after}" if self.before or self.after else ""
+        return f"<{self.size}/{self.stride}{dilation}{padding}>"
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def outputs(self, extent: Dim) -> Dim:
+        return as_dim((extent + self.before + self.after - self.span) // self.stride + 1)
+
+    def position(self, output: Dim, tap: Dim) -> Dim:
+        return output * self.stride + tap * self.dilation - self.before
+
+
+def _slide(windows: Sequence[Window], x: TensorType) -> Shape:
+    _require(x.rank == len(windows) + 2, f"expected {len(windows) + 2} axes", x)
+    for window in windows:
+        positive = min(window.size, window.stride, window.dilation) > 0
+        _require(positive and min(window.before, window.after) >= 0, f"bad window {window}", x)
+    shape = tuple(w.outputs(extent) for w, extent in zip(windows, x.shape[2:], strict=True))
+    _require(all(least(extent) > 0 for extent in shape), "the window is larger than the input", x)
+    return shape
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Reduces each window of an input shaped (batch, channels, *spatial)."""
+
+    combine: str
+    windows: tuple[Window, ...]
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        (x,) = inputs
+        return (TensorType(x.dtype, x.shape[:2] + _slide(self.windows, x)),)
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Correlates (batch, channels, *spatial) with weights (filters, channels / groups, *taps)."""
+
+    windows: tuple[Window, ...]
+    groups: int
+    accumulator: DType
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        x, weights = inputs
+        spatial = _slide(self.windows, x)
+        taps = tuple(window.size for window in self.windows)
+        _require(weights.shape[2:] == taps, f"the weights are not {taps} wide", weights)
+        filters, depth = weights.shape[:2]
+        fits = self.groups > 0 and as_dim(depth * self.groups) == x.shape[1]
+        fits = fits and as_dim(filters % self.groups) == 0
+        _require(fits, f"channels do not fit the weights in {self.groups} group(s)", x, weights)
+        return (TensorType(self.accumulator, (x.shape[0], filters, *spatial)),)
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """(*batch, rows, depth) times (*batch, depth, columns)."""
+
+    accumulator: DType
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        a, b = inputs
+        fits = a.rank == b.rank >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+        _require(fits, "the matrices cannot be multiplied", a, b)
+        return (TensorType(self.accumulator, (*a.shape[:-1], b.shape[-1])),)
+
+
+def _types(values: Sequence[Value]) -> tuple[TensorType, ...]:
+    return tuple(value.type for value in values)
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """A well-known function along some axes. Its body defines it; a kernel may know better."""
+
+    name: str
+    axes: tuple[int, ...]
+    body: Graph
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        _require(inputs == _types(self.body.inputs), f"wrong inputs for {self.name}", *inputs)
+        return _types(self.body.outputs)
+
+
+@dataclass(frozen=True)
+class If(Op):
+    """Takes a condition, then the values that both branches receive."""
+
+    then: Graph
+    otherwise: Graph
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        condition, *passed = inputs
+        _require(condition == TensorType(BOOL, ()), "the condition is not one boolean", condition)
+        for body in self.bodies:
+            _require(tuple(passed) == _types(body.inputs), "wrong inputs for a branch", *passed)
+        results, others = _types(self.then.outputs), _types(self.otherwise.outputs)
+        _require(results == others, "the branches give different types", *results, *others)
+        return results
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.then, self.otherwise
+
+    def with_bodies(self, *bodies: Graph) -> Op:
+        return replace(self, then=bodies[0], otherwise=bodies[1])
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """Runs `body` for as long as the first value is true.
+
+    The body's outputs replace as many of its leading inputs for the next round, and are the
+    loop's outputs after the last. The remaining inputs stay the same throughout.
+    """
+
+    body: Graph
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        carried = _types(self.body.outputs)
+        _require(inputs[0] == TensorType(BOOL, ()), "the condition is not one boolean", inputs[0])
+        _require(inputs == _types(self.body.inputs), "wrong inputs for the body", *inputs)
+        _require(inputs[: len(carried)] == carried, "a carried value changes type", *carried)
+        return carried
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def with_bodies(self, *bodies: Graph) -> Op:
+        return replace(self, body=bodies[0])
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A tensor given by an expression for its element at `axes_of(shape)`. The expression's
+    loads read the inputs of the node that holds it, by position."""
+
+    shape: Shape
+    element: Expr
+
+    def __repr__(self) -> str:
+        return f"{{{self.type}: {self.element}}}"
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.element.dtype, self.shape)
+
+
+def anchor_result(dtype: DType) -> Expr:
+    """The anchor's element in the epilogue of a `Fused` node."""
+    return var("result", dtype)
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """One primitive, the anchor, with the views and elementwise work around it: one kernel.
+
+    Without an anchor, the epilogue is all there is.
+    """
+
+    anchor: Op | None
+    operands: tuple[Formula, ...]
+    epilogue: Formula
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        if self.anchor is not None:
+            (result,) = self.anchor.infer(*(operand.type for operand in self.operands))
+            same = result.shape == self.epilogue.type.shape
+            _require(same, "the epilogue has another shape", result, self.epilogue.type)
+        return (self.epilogue.type,)
