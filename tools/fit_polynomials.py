@@ -1,0 +1,60 @@
+"""Fits the polynomials of `rivloom.expr.math` and prints them, lowest power first."""
+
+import math
+
+import numpy as np
+
+HALF_LN2 = math.log(2) / 2 + 1e-4  # range reduction rounds, so it overshoots a little
+erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
+
+
+def minimax(basis, target):
+    """The least worst-case solution of `basis @ c = target`, by Lawson's reweighting."""
+    emphasis = np.ones(len(target))
+    for _ in range(300):
+        root = np.sqrt(emphasis)
+        solution = np.linalg.lstsq(basis * root[:, None], target * root)[0]
+        emphasis *= np.abs(basis @ solution - target) + 1e-30
+        emphasis /= emphasis.sum()
+    return solution
+
+
+def fit(name, function, weight, low, high, terms):
+    """Minimises `weight * |polynomial - function|`. Coefficients are rounded to f32 one at a time,
+    so that the later ones make up for the rounding of the earlier."""
+    x = low + (high - low) * (1 - np.cos(np.pi * (np.arange(2000) + 0.5) / 2000)) / 2
+    basis = np.vander(x, terms, increasing=True) * weight(x)[:, None]
+    rest = function(x) * weight(x)
+    coefficients = []
+    for power in range(terms):
+        coefficients.append(np.float32(minimax(basis[:, power:], rest)[0]))
+        rest = rest - basis[:, power] * coefficients[-1]
+    listed = ", ".join(map(str, coefficients))
+    print(f"{name} = ({listed})  # relative error {np.abs(rest).max():.1e}")
+
+
+def main():
+    # Each weight turns the polynomial's error into the relative error of what is built on it.
+    fit("_EXP", lambda r: np.expm1(r) / r, lambda r: r / np.exp(r), -HALF_LN2, 2 * HALF_LN2, 6)
+    fit(
+        "_EXPM1",
+        lambda r: (np.expm1(r) - r) / r**2,
+        lambda r: r**2 / np.expm1(r),
+        -HALF_LN2,
+        HALF_LN2,
+        5,
+    )
+    fit(
+        "_LOG1P",
+        lambda f: (np.log1p(f) - f) / f**2,
+        lambda f: f**2 / np.log1p(f),
+        math.sqrt(0.5) - 1,
+        math.sqrt(2) - 1,
+        8,
+    )
+    fit("_RECIPROCAL", lambda e: -1 / (1 + e), lambda e: e * (1 + e), 0, 1, 3)
+    fit("_LOG_ERFC", lambda a: np.log(erfc(a)) / a, lambda a: a * erfc(a) / erf(a), 1e-6, 4, 9)
+
+
+if __name__ == "__main__":
+    main()
