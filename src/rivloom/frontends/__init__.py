@@ -1,0 +1,1 @@
+"""Front ends: each reads one kind of model and states it in the graph primitives."""

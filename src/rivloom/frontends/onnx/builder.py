@@ -1,0 +1,77 @@
+"""Walks an ONNX graph, and hands each node to its operator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from rivloom.errors import Error
+from rivloom.frontends.onnx.reader import read_tensor, refusing
+from rivloom.frontends.onnx.registry import call_operator, node_name
+from rivloom.frontends.symbolic import SymbolicBuilder
+from rivloom.graph.ir import Graph, Value
+from rivloom.graph.passes.dead_code import remove_dead_code
+
+
+class Builder(SymbolicBuilder):
+    """The builder that operators receive. It knows which tensor each ONNX value has become."""
+
+    node: ir.Node
+    """The node that is being translated."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        super().__init__()
+        self.opsets = opsets
+        self.scope: dict[ir.Value, Value] = {}
+
+    def translate(self, graph: ir.Graph, *, name_outputs: bool = True) -> list[Value]:
+        """Append the nodes of `graph`, whose inputs are in scope, and give its outputs."""
+        unnamed = set() if name_outputs else set(graph.outputs)
+        for node in graph:
+            self.node, self.source = node, node_name(node)
+            with refusing(f"node {self.source!r} ({node.op_type})"):
+                results = self._translate_node(node)
+            for output, result in zip(node.outputs, results, strict=False):
+                keep = output.name and output not in unnamed
+                self.scope[output] = self.name(result, output.name or "") if keep else result
+        return [self._read(value) for value in graph.outputs]
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        return remove_dead_code(super().finish(outputs))
+
+    def captures(self, *bodies: ir.Graph) -> list[ir.Value]:
+        """The values of this scope that nested graphs use."""
+        graphs = [graph for body in bodies for graph in (body, *body.subgraphs())]
+        used = [value for graph in graphs for node in graph for value in node.inputs if value]
+        used += [value for graph in graphs for value in graph.outputs]
+        return [value for value in dict.fromkeys(used) if value in self.scope]
+
+    def capture(self, outer: Builder, captures: Sequence[ir.Value]) -> list[Value]:
+        """Bring values of `outer` into scope. Gives those that had to become inputs."""
+        passed = []
+        for captured in captures:
+            value = outer.scope[captured]
+            if value.data is not None:
+                self.scope[captured] = value
+            elif (elements := outer.elements(value)) is not None:
+                self.scope[captured] = self.tensor_of(elements, value.dtype)
+            else:
+                self.scope[captured] = self.input(value.name, value.type)
+                passed.append(value)
+        return passed
+
+    def _translate_node(self, node: ir.Node) -> Sequence[Value]:
+        inputs = [None if value is None else self._read(value) for value in node.inputs]
+        results = call_operator(self, node, inputs, self.opsets)
+        for output in node.outputs[len(results) :]:
+            if output.uses() or output.is_graph_output():
+                raise Error(f"its output {output.name!r} is not supported")
+        return results
+
+    def _read(self, value: ir.Value) -> Value:
+        if value not in self.scope:
+            if value.const_value is None:
+                raise Error(f"nothing in the model defines {value.name!r}")
+            self.scope[value] = read_tensor(value.const_value)
+        return self.scope[value]

@@ -1,0 +1,174 @@
+"""Arithmetic, comparison, logic and conversion, element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import ml_dtypes
+
+from rivloom.errors import Error
+from rivloom.expr import (
+    DType,
+    Expr,
+    binary,
+    cast,
+    const,
+    equal,
+    maximum,
+    minimum,
+    select,
+    unary,
+)
+from rivloom.expr.dtypes import F32, F64, I64
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.reader import element_type
+from rivloom.frontends.onnx.registry import operator
+from rivloom.graph.ir import Value
+
+
+def magnitude(x: Expr) -> Expr:
+    if x.dtype.is_float:
+        return unary("abs", x)
+    return maximum(x, -x) if x.dtype.is_signed else x
+
+
+def _round(x: Expr) -> Expr:
+    """To the nearest integer, ties to even: a sum this large has no bits for a fraction."""
+    whole = 2.0 ** ml_dtypes.finfo(x.dtype.numpy).nmant  # type: ignore[no-untyped-call]
+    size = magnitude(x)
+    return select(size < whole, binary("copysign", size + whole - whole, x), x)
+
+
+def _sign(x: Expr) -> Expr:
+    return select(x > 0, const(1, x.dtype), select(x < 0, -1, x))
+
+
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "Abs": magnitude,
+    "Neg": lambda x: -x,
+    "Sign": _sign,
+    "Reciprocal": lambda x: 1 / x,
+    "Sqrt": lambda x: unary("sqrt", x),
+    "Exp": lambda x: unary("exp", x),
+    "Log": lambda x: unary("log", x),
+    "Erf": lambda x: unary("erf", x),
+    "Round": _round,
+    "Floor": lambda x: select(_round(x) > x, _round(x) - 1, _round(x)),
+    "Ceil": lambda x: select(_round(x) < x, _round(x) + 1, _round(x)),
+    "IsNaN": lambda x: ~equal(x, x),
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": lambda a, b: a / b,
+    "Sum": lambda *terms: reduce(lambda a, b: a + b, terms),
+    "Mean": lambda *terms: reduce(lambda a, b: a + b, terms) * (1 / len(terms)),
+    "Max": lambda *terms: reduce(maximum, terms),
+    "Min": lambda *terms: reduce(minimum, terms),
+    "Equal": equal,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "Not": lambda x: ~x,
+    "And": lambda a, b: a & b,
+    "Or": lambda a, b: a | b,
+    "Xor": lambda a, b: a ^ b,
+    "BitwiseNot": lambda x: ~x,
+    "BitwiseAnd": lambda a, b: a & b,
+    "BitwiseOr": lambda a, b: a | b,
+    "BitwiseXor": lambda a, b: a ^ b,
+    "Where": select,
+}
+
+
+@operator(*_FORMULAS)
+def formula(builder: Builder, *inputs: Value) -> Value:
+    return builder.elementwise(_FORMULAS[builder.node.op_type], *inputs)
+
+
+@operator("IsInf")
+def is_inf(
+    builder: Builder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1
+) -> Value:
+    def test(a: Expr) -> Expr:
+        wide = a if a.dtype is F64 else cast(a, F32)
+        low, high = equal(wide, -math.inf), equal(wide, math.inf)
+        return (low & detect_negative) | (high & detect_positive)
+
+    return builder.elementwise(test, x)
+
+
+@operator("Mod")
+def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    if a.dtype.is_float:
+        raise Error("the remainder of floats is not supported")
+
+    def remainder(dividend: Expr, divisor: Expr) -> Expr:
+        rest = binary("rem", dividend, divisor)
+        differs = ~equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
+        return rest if fmod else select(differs, rest + divisor, rest)
+
+    return builder.elementwise(remainder, a, b)
+
+
+@operator("Pow")
+def pow_(builder: Builder, base: Value, exponent: Value) -> Value:
+    if not base.dtype.is_float:
+        return builder.elementwise(_power_of_integer, base, exponent)
+    # Constants such as rotary frequencies are later multiplied up, and any error with them.
+    folds = base.data is not None and exponent.data is not None
+    wide = F64 if folds or base.dtype is F64 else F32
+    return builder.elementwise(
+        lambda x, y: cast(_power(cast(x, wide), cast(y, wide)), base.dtype), base, exponent
+    )
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    if y.op == "const" and abs(y.value) in (0.5, *range(17)):
+        factors = [unary("sqrt", x)] if abs(y.value) == 0.5 else [x] * int(abs(y.value))
+        result = reduce(lambda a, b: a * b, factors) if factors else const(1, x.dtype)
+        return 1 / result if y.value < 0 else result
+    size = unary("exp", y * unary("log", magnitude(x)))
+    whole, even = equal(_round(y), y), equal(_round(y * 0.5) * 2, y)
+    signed = select(even, size, binary("copysign", size, x))
+    result = select(whole, signed, select(x < 0, math.nan, size))
+    return select(equal(y, 0) | equal(x, 1), 1, result)
+
+
+def _power_of_integer(x: Expr, y: Expr) -> Expr:
+    """Exact, by repeated squaring, for every exponent that is a whole number."""
+    count = cast(y, I64)
+    # Past 63 only the powers of 0, 1 and -1 fit, and those depend on the parity alone.
+    bits = minimum(magnitude(count), (count & 1) + 62)
+    result, square = const(1, x.dtype), x
+    for bit in range(6):
+        result = select(equal(bits & 1 << bit, 0), result, result * square)
+        square = square * square
+    result = select((count < 0) & (magnitude(x) > 1), 0, result)
+    if not y.dtype.is_float:
+        return result
+    inexact = cast(_power(cast(x, F32), cast(y, F32)), x.dtype)
+    return select(equal(_round(y), y), result, inexact)
+
+
+@operator("Cast")
+def cast_(builder: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
+    return _convert(builder, x, element_type(to))
+
+
+@operator("CastLike")
+def cast_like(
+    builder: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = ""
+) -> Value:
+    return _convert(builder, x, like.dtype)
+
+
+def _convert(builder: Builder, x: Value, dtype: DType) -> Value:
+    """`saturate` and `round_mode` concern only the types that are refused here."""
+    if dtype is x.dtype:
+        return x
+    if dtype.bits < (16 if dtype.is_float else 8):
+        raise Error(f"conversion to {dtype} is not supported")
+    return builder.elementwise(lambda a: cast(a, dtype), x)

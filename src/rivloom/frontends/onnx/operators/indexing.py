@@ -1,0 +1,177 @@
+"""Operators that pick parts of a tensor, or extend it at the edges."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Literal
+
+from rivloom.errors import Error
+from rivloom.expr import (
+    Dim,
+    Expr,
+    as_dim,
+    as_index,
+    ceildiv,
+    const,
+    greatest,
+    least,
+    maximum,
+    minimum,
+    select,
+)
+from rivloom.expr.dtypes import BOOL
+from rivloom.frontends.onnx.axes import (
+    one_each,
+    resolve_axes,
+    resolve_axis,
+    slice_axis,
+)
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.registry import Dims, Ints, operator
+from rivloom.graph import ops
+from rivloom.graph.ir import Value
+
+PadMode = Literal["constant", "reflect", "edge", "wrap"]
+
+
+@operator("Slice")
+def slice_(
+    builder: Builder,
+    x: Value,
+    starts: Dims,
+    ends: Dims,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
+) -> Value:
+    count = len(starts)
+    shape, origin, strides = list(x.shape), [as_dim(0)] * x.rank, [1] * x.rank
+    for axis, start, end, step in zip(
+        resolve_axes(one_each("axes", axes or range(count), count), x.rank),
+        starts,
+        one_each("ends", ends, count),
+        one_each("steps", steps or [1] * count, count),
+        strict=True,
+    ):
+        if step == 0:
+            raise Error("a step is zero")
+        extent = x.shape[axis]
+        last = extent if step > 0 else extent - 1
+        origin[axis] = first = _position(start, extent, 0, last)
+        stop = _position(end, extent, 0 if step > 0 else -1, last)
+        distance, stride = stop - first if step > 0 else first - stop, abs(step)
+        shape[axis] = maximum(ceildiv(distance, min(stride, greatest(extent) + 1)), 0)
+        strides[axis] = step
+    return builder.slice(x, shape, origin, strides)
+
+
+def _position(index: Dim, extent: Dim, low: Dim, high: Dim) -> Expr:
+    """`index`, counted from the end if it is negative, and clamped."""
+    if isinstance(index, int):  # "to the end" is spelt 2**63 - 1, which no sum could hold
+        index = min(max(index, -greatest(extent) - 1), greatest(extent))
+    counted = select(as_index(index) < 0, index + extent, index)
+    return minimum(maximum(counted, low), high)
+
+
+@operator("Split", since=2)
+def split_(
+    builder: Builder, x: Value, split: Dims | None = None, *, axis: int = 0, num_outputs: int = 0
+) -> list[Value]:
+    axis, count = resolve_axis(axis, x.rank), len(builder.node.outputs)
+    if num_outputs not in (0, count):
+        raise Error(f"attribute 'num_outputs' is {num_outputs}, but it has {count} outputs")
+    extent = x.shape[axis]
+    share = ceildiv(extent, count)
+    sizes = one_each(
+        "split", split or [*[share] * (count - 1), extent - share * (count - 1)], count
+    )
+    *starts, total = accumulate(sizes, initial=as_dim(0))
+    if as_dim(total) != extent or any(greatest(size) < 0 for size in sizes):
+        raise Error(f"axis {axis} of {x.type} cannot be split into {list(sizes)}")
+    return [slice_axis(builder, x, axis, *part) for part in zip(sizes, starts, strict=True)]
+
+
+@operator("Gather")
+def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = resolve_axis(axis, x.rank)
+    extent, known = x.shape[axis], builder.elements(indices)
+    if indices.data is not None:
+        outside = (indices.data < -greatest(extent)) | (indices.data >= greatest(extent))
+        if outside.any():
+            raise Error(f"index {indices.data[outside][0]} lies outside axis {axis} of {x.type}")
+    if known is not None and known.size == 1:
+        index = as_index(known.item())
+        position = select(index < 0, index + extent, index)
+        # A view is not checked at run time, so it must be in range for every size.
+        if least(position) >= 0 and least(extent - position) > 0:
+            return builder.gather_by(
+                x,
+                lambda *at: (*at[:axis], position, *at[axis + indices.rank :]),
+                x.shape[:axis] + indices.shape + x.shape[axis + 1 :],
+            )
+    return builder.apply(ops.Gather(axis), x, indices)
+
+
+@operator("Pad", since=11)
+def pad(
+    builder: Builder,
+    x: Value,
+    pads: Ints,
+    constant_value: Value | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: PadMode = "constant",
+) -> Value:
+    padded = resolve_axes(axes, x.rank)
+    one_each("pads", pads, 2 * len(padded))
+    before, after = [0] * x.rank, [0] * x.rank
+    for at, axis in enumerate(padded):
+        before[axis], after[axis] = pads[at], pads[at + len(padded)]
+    if any(a < 0 for a in before + after):
+        kept = [e + min(a, 0) + min(b, 0) for a, e, b in zip(before, x.shape, after, strict=True)]
+        x = builder.slice(x, kept, [max(-a, 0) for a in before], [1] * x.rank)
+        before, after = [max(a, 0) for a in before], [max(b, 0) for b in after]
+    if not any(before + after):
+        return x
+    if mode == "constant":
+        return _pad_with(builder, x, tuple(before), tuple(after), constant_value)
+    sides = list(zip(before, x.shape, after, strict=True))
+    if any(extent == 0 and a + b for a, extent, b in sides):
+        raise Error(f"{x.type} has no elements to repeat")
+    return builder.gather_by(
+        x,
+        lambda *at: [_repeated(i, *side, mode) for i, side in zip(at, sides, strict=True)],
+        [a + extent + b for a, extent, b in sides],
+    )
+
+
+@operator("Pad", since=2)
+def pad_by_attributes(
+    builder: Builder, x: Value, *, pads: Ints, value: float = 0.0, mode: PadMode = "constant"
+) -> Value:
+    return pad(builder, x, pads, builder.scalar(value, x.dtype), mode=mode)
+
+
+def _pad_with(builder: Builder, x: Value, before: Ints, after: Ints, fill: Value | None) -> Value:
+    if fill is None or fill.data is not None:
+        number = 0 if fill is None or fill.data is None else fill.data.item()
+        return builder.apply(ops.Pad(before, after, const(number, x.dtype)), x)
+    everywhere = builder.broadcast(builder.scalar(1, BOOL), x.shape)
+    inside, padded = (_pad_with(builder, value, before, after, None) for value in (everywhere, x))
+    return builder.elementwise(select, inside, padded, builder.reshape(fill, ()))
+
+
+def _repeated(index: Expr, before: int, extent: Dim, after: int, mode: PadMode) -> Expr:
+    """Which element of an axis appears at `index` once it is padded."""
+    position, last = index - before, extent - 1
+    if not (before or after):
+        return index
+    if mode == "wrap":
+        return position % extent
+    if mode == "reflect" and max(before, after) <= least(last):
+        position = maximum(position, -position)
+        position = minimum(position, 2 * last - position)
+    elif mode == "reflect":
+        position %= maximum(2 * last, 1)
+        position = minimum(position, 2 * last - position)
+    # After a reflection this changes no value, but it lets the interval prove the access safe.
+    return minimum(maximum(position, 0), last)

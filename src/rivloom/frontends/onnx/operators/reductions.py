@@ -1,0 +1,141 @@
+"""Reductions along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from rivloom.errors import Error
+from rivloom.expr import (
+    Dim,
+    Expr,
+    as_index,
+    cast,
+    equal,
+    product,
+    select,
+    unary,
+)
+from rivloom.expr.dtypes import BOOL, F32, I32, I64
+from rivloom.frontends.onnx.axes import (
+    along,
+    resolve_axes,
+    resolve_axis,
+)
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators.arithmetic import magnitude
+from rivloom.frontends.onnx.registry import Ints, operator
+from rivloom.graph.ir import Value
+
+
+def _divided(builder: Builder, total: Value, count: Dim) -> Value:
+    """Floats are multiplied by the reciprocal, which is far cheaper than dividing each."""
+    if not total.dtype.is_float:
+        return builder.elementwise(lambda a: a / cast(as_index(count), a.dtype), total)
+    if isinstance(count, int):
+        return builder.elementwise(lambda a: a * (1 / count if count else math.nan), total)
+    return builder.elementwise(lambda a: a * cast(1 / cast(count, F32), a.dtype), total)
+
+
+def mean(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return _divided(builder, _total(builder, x, axes), product(x.shape[axis] for axis in axes))
+
+
+def _combined(builder: Builder, combine: str, x: Value, axes: Sequence[int]) -> Value:
+    if x.dtype is BOOL:
+        combine = {"max": "or", "min": "and"}[combine]
+    return builder.reduce(combine, x, axes) if axes else x
+
+
+def _total(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return _combined(builder, "add", x, axes)
+
+
+def _real(name: str, x: Expr) -> Expr:
+    """A function of reals, which the specification also applies to integers."""
+    return cast(unary(name, x if x.dtype.is_float else cast(x, F32)), x.dtype)
+
+
+def sum_of_magnitudes(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return _total(builder, builder.elementwise(magnitude, x), axes)
+
+
+def _sum_of_squares(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return _total(builder, builder.elementwise(lambda a: a * a, x), axes)
+
+
+def euclidean_norm(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return builder.elementwise(lambda a: _real("sqrt", a), _sum_of_squares(builder, x, axes))
+
+
+def _log_sum(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return builder.elementwise(lambda a: _real("log", a), _total(builder, x, axes))
+
+
+def _log_sum_exp(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    if not x.dtype.is_float:
+        raise Error(f"tensors of {x.dtype} are not supported")
+    # Taking the peak out keeps the powers finite. An infinite peak would make them NaN.
+    peak = _combined(builder, "max", x, axes)
+    peak = builder.elementwise(lambda a: select(magnitude(a) < math.inf, a, 0), peak)
+    powers = builder.elementwise(lambda a, b: unary("exp", a - b), x, peak)
+    return builder.elementwise(lambda a, b: a + b, _log_sum(builder, powers, axes), peak)
+
+
+_REDUCTIONS: dict[str, Callable[[Builder, Value, Sequence[int]], Value]] = {
+    "ReduceSum": _total,
+    "ReduceMean": mean,
+    "ReduceProd": lambda builder, x, axes: _combined(builder, "mul", x, axes),
+    "ReduceMax": lambda builder, x, axes: _combined(builder, "max", x, axes),
+    "ReduceMin": lambda builder, x, axes: _combined(builder, "min", x, axes),
+    "ReduceL1": sum_of_magnitudes,
+    "ReduceL2": euclidean_norm,
+    "ReduceSumSquare": _sum_of_squares,
+    "ReduceLogSum": _log_sum,
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+@operator(*_REDUCTIONS)
+def reduction(
+    builder: Builder,
+    x: Value,
+    axes: Ints | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    reduced = resolve_axes(axes or (() if noop_with_empty_axes else None), x.rank)
+    result = _REDUCTIONS[builder.node.op_type](builder, x, reduced)
+    kept = [extent for axis, extent in enumerate(x.shape) if axis not in reduced]
+    return result if keepdims else builder.reshape(result, kept)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(builder: Builder, x: Value) -> Value:
+    return mean(builder, x, range(2, x.rank))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(builder: Builder, x: Value) -> Value:
+    return _combined(builder, "max", x, range(2, x.rank))
+
+
+@operator("ArgMax", "ArgMin")
+def arg_extremum(
+    builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    """The first or last position at which the extreme value is found."""
+    axis = resolve_axis(axis, x.rank)
+    best = builder.reduce("max" if builder.node.op_type == "ArgMax" else "min", x, [axis])
+    positions = builder.generate(lambda at: cast(at, I32), [x.shape[axis]])
+    otherwise = cast(as_index(0 if select_last_index else x.shape[axis] - 1), I32)
+    candidates = builder.elementwise(
+        lambda a, b, position: select(equal(a, b), position, otherwise),
+        x,
+        best,
+        along(builder, positions, axis, x.rank),
+    )
+    found = builder.reduce("max" if select_last_index else "min", candidates, [axis])
+    result = builder.elementwise(lambda a: cast(a, I64), found)
+    return result if keepdims else builder.reshape(result, x.shape[:axis] + x.shape[axis + 1 :])

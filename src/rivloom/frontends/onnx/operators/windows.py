@@ -1,0 +1,227 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from rivloom.errors import Error
+from rivloom.expr import (
+    Dim,
+    Expr,
+    as_dim,
+    ceildiv,
+    equal,
+    maximum,
+    select,
+)
+from rivloom.frontends.onnx.axes import (
+    fixed,
+    one_each,
+    per_channel,
+)
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators.indexing import pad
+from rivloom.frontends.onnx.registry import Ints, operator
+from rivloom.graph import ops
+from rivloom.graph.ir import Value
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+def _windows(x: Value, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[ops.Window]:
+    count = len(sizes)
+    if not count or x.rank != count + 2:
+        raise Error(f"a kernel of shape {list(sizes)} does not fit {x.type}")
+    strides = tuple(one_each("strides", strides or (1,) * count, count))
+    dilations = tuple(one_each("dilations", dilations or (1,) * count, count))
+    pads = tuple(one_each("pads", pads or (0,) * 2 * count, 2 * count))
+    if min(*sizes, *strides, *dilations) < 1 or min(pads) < 0:
+        raise Error("kernel sizes, strides and dilations must be positive, and pads not negative")
+    return list(map(ops.Window, sizes, strides, dilations, pads[:count], pads[count:]))
+
+
+def _share(window: ops.Window, total: int, auto_pad: AutoPad) -> ops.Window:
+    """Divide padding between the two ends. Only SAME_UPPER puts the odd element last."""
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return replace(window, before=before, after=total - before)
+
+
+def _padded(x: Value, windows: Sequence[ops.Window], auto_pad: AutoPad) -> tuple[ops.Window, ...]:
+    if auto_pad == "NOTSET":
+        return tuple(windows)
+    result = []
+    for window, extent in zip(windows, x.shape[2:], strict=True):
+        reach = (ceildiv(extent, window.stride) - 1) * window.stride + window.span
+        total = as_dim(0 if auto_pad == "VALID" else maximum(reach - extent, 0))
+        result.append(_share(window, fixed(total, f"{auto_pad} padding"), auto_pad))
+    return tuple(result)
+
+
+def _rounded_up(window: ops.Window, extent: Dim) -> ops.Window:
+    """Adds the padding that lets a last, partial window count, unless it starts past the input."""
+    after = max(window.after, min(window.after + window.stride - 1, window.span - 1))
+    if isinstance(extent, int):
+        unused = (window.before + extent + after - window.span) % window.stride
+        after = max(window.after, after - unused)
+    return replace(window, after=after)
+
+
+def _pool_windows(
+    x: Value, windows: tuple[ops.Window, ...], auto_pad: AutoPad, ceil_mode: int
+) -> tuple[ops.Window, ...]:
+    """With `auto_pad`, the specification's two formulas for the size come to the same."""
+    rounds_up = ceil_mode and auto_pad == "NOTSET"
+    return tuple(map(_rounded_up, windows, x.shape[2:])) if rounds_up else windows
+
+
+def _kernel_shape(weights: Value, declared: Ints) -> Ints:
+    shape = tuple(fixed(extent, "a kernel") for extent in weights.shape[2:])
+    if declared and declared != shape:
+        raise Error(
+            f"attribute 'kernel_shape' is {list(declared)}, but the weights are {weights.type}"
+        )
+    return shape
+
+
+def _biased(builder: Builder, x: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return x
+    return builder.elementwise(lambda a, b: a + b, x, per_channel(builder, bias, x))
+
+
+@operator("Conv")
+def conv(
+    builder: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    windows = _windows(x, _kernel_shape(weights, kernel_shape), strides, dilations, pads)
+    op = ops.Conv(_padded(x, windows, auto_pad), group, x.dtype)
+    return _biased(builder, builder.apply(op, x, weights), bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    builder: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """A convolution, with the kernel mirrored, over the input spread out by the strides."""
+    windows = _windows(x, _kernel_shape(weights, kernel_shape), strides, dilations, pads)
+    count = len(windows)
+    extras = one_each("output_padding", output_padding or (0,) * count, count)
+    before, after = [0, 0], [0, 0]
+    for at, (window, extent, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
+        overhang = window.span - window.stride + extra  # of the full result, past extent * stride
+        if output_shape:
+            wanted = one_each("output_shape", output_shape[-count:], count)[at]
+            total = (
+                fixed(extent, "an input with 'output_shape'") * window.stride + overhang - wanted
+            )
+            window = (
+                _share(window, total, auto_pad)
+                if total > 0
+                else replace(window, before=0, after=total)
+            )
+        elif auto_pad != "NOTSET":
+            window = _share(window, 0 if auto_pad == "VALID" else max(overhang, 0), auto_pad)
+        before.append(window.span - 1 - window.before)
+        after.append(overhang - window.after)
+    spread = pad(builder, _spread(builder, x, windows), (*before, *after))
+    op = ops.Conv(tuple(ops.Window(w.size, 1, w.dilation) for w in windows), group, x.dtype)
+    return _biased(builder, builder.apply(op, spread, _mirrored(builder, weights, group)), bias)
+
+
+def _spread(builder: Builder, x: Value, windows: Sequence[ops.Window]) -> Value:
+    """`x` with `stride - 1` zeros after each element."""
+    strides = [1, 1, *(window.stride for window in windows)]
+    if max(strides) == 1:
+        return x
+    shape = [extent * stride for extent, stride in zip(x.shape, strides, strict=True)]
+    repeated = builder.gather_by(
+        x, lambda *at: [i // stride for i, stride in zip(at, strides, strict=True)], shape
+    )
+    original = builder.generate(
+        lambda *at: equal(sum(i % s for i, s in zip(at, strides[2:], strict=True)), 0), shape[2:]
+    )
+    return builder.elementwise(lambda keep, a: select(keep, a, 0), original, repeated)
+
+
+def _mirrored(builder: Builder, weights: Value, groups: int) -> Value:
+    """(channels, filters / groups, *taps) as (filters, channels / groups, *taps reversed)."""
+    channels, filters, *taps = weights.shape
+    if groups < 1 or as_dim(channels % groups) != 0:
+        raise Error(f"the weights {weights.type} do not divide into {groups} group(s)")
+    depth = channels // groups
+
+    def source(filter: Expr, channel: Expr, *tap: Expr) -> list[Expr]:
+        mirrored = (size - 1 - at for size, at in zip(taps, tap, strict=True))
+        return [filter // filters * depth + channel, filter % filters, *mirrored]
+
+    return builder.gather_by(weights, source, (filters * groups, depth, *taps))
+
+
+@operator("MaxPool")
+def max_pool(
+    builder: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> Value:
+    windows = _padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad)
+    return builder.apply(ops.Pool("max", _pool_windows(x, windows, auto_pad, ceil_mode)), x)
+
+
+@operator("AveragePool")
+def average_pool(
+    builder: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    declared = _padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad)
+    windows = _pool_windows(x, declared, auto_pad, ceil_mode)
+    total = builder.apply(ops.Pool("add", windows), x)
+    extents = x.shape[2:]
+    if count_include_pad:  # the declared padding counts then, but never what ceil_mode adds
+        extents = tuple(w.before + e + w.after for w, e in zip(declared, extents, strict=True))
+        pairs = zip(windows, declared, strict=True)
+        windows = tuple(replace(w, before=0, after=w.after - own.after) for w, own in pairs)
+    if not any(window.before or window.after for window in windows):
+        return builder.elementwise(lambda a: a * (1 / math.prod(kernel_shape)), total)
+    ones = builder.broadcast(builder.scalar(1, x.dtype), (1, 1, *extents))
+    shares = builder.elementwise(lambda n: 1 / n, builder.apply(ops.Pool("add", windows), ones))
+    return builder.elementwise(lambda a, share: a * share, total, shares)

@@ -1,0 +1,140 @@
+"""Reads ONNX files, tensors and types, and says what is wrong with those that cannot be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx.parser
+import onnx_ir as ir
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx_ir.passes.common import InlinePass
+
+from rivloom.errors import Error, MalformedError
+from rivloom.expr import DType
+from rivloom.expr.dtypes import DTYPES
+from rivloom.frontends.inputs import Declared
+from rivloom.graph.builder import constant
+from rivloom.graph.ir import Value
+
+_OTHER_KINDS = (
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras file. Export it to ONNX"),
+    (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export it to ONNX"),
+    (4, b"TFL3", "a TFLite model. Convert it to ONNX"),
+    (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the model with `git lfs pull`"),
+)
+_DAMAGED = "it is truncated, or is not an ONNX model. Copy or export it again."
+_BY_NUMPY_NAME = {d.numpy_name: d for d in DTYPES.values() if d.name not in ("u1", "index")}
+_SIGNS_OF_DAMAGE = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    MalformedError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+@contextmanager
+def refusing(where: str) -> Iterator[None]:
+    """Says where in the model a refusal arose.
+
+    A damaged model can break any assumption of the code that reads it, in onnx-ir and NumPy too,
+    so whatever those raise becomes a refusal as well, and stays attached as its cause.
+    """
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{where}: {error}".rstrip()) from error
+    except OSError as error:
+        raise Error(f"{where}: {error.strerror}") from error
+    except MemoryError as error:
+        raise Error(f"{where}: it needs more memory than there is") from error
+    except _SIGNS_OF_DAMAGE as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise Error(f"{where}: it is not valid ONNX ({str(cause).strip()[:200]})") from error
+
+
+def read_model(source: Path | onnx.ModelProto) -> ir.Model:
+    """The model with its functions inlined and its nodes in an order in which they can run."""
+    proto = _parse(source) if isinstance(source, Path) else source
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise Error(_DAMAGED)
+    model = ir.serde.deserialize_model(proto)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    if model.functions:
+        InlinePass()(model)
+    model.graph.sort()
+    if isinstance(source, Path):
+        ir.external_data.set_base_dir(model.graph, source.absolute().parent)
+    return model
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    content = path.read_bytes()
+    if not content:
+        raise Error("the file is empty. Copy or export it again.")
+    for offset, signature, kind in _OTHER_KINDS:
+        if content.startswith(signature, offset):
+            raise Error(f"it is not an ONNX model but {kind}.")
+    try:
+        if path.suffix == ".onnxtxt":
+            return onnx.parser.parse_model(content.decode())
+        return onnx.load_model_from_string(content)
+    except DecodeError as error:
+        raise Error(_DAMAGED) from error
+    except onnx.parser.ParseError as error:
+        raise Error(f"it is not in ONNX's text format: {error}") from error
+
+
+def element_type(code: int | None) -> DType:
+    """The type for a `TensorProto.DataType`."""
+    if not code:
+        raise Error("it has no element type")
+    declared = ir.DataType(code)
+    dtype = _BY_NUMPY_NAME.get(declared.numpy().name)
+    if dtype is None:
+        raise Error(f"tensors of {declared.name.lower()} are not supported")
+    return dtype
+
+
+def declared_shape(value: ir.Value) -> Declared | None:
+    if not isinstance(value.type, ir.TensorType):
+        raise Error(f"input {value.name!r} is not a tensor. Only tensors are supported.")
+    if value.shape is None:
+        return None
+    # Exporters also write an unnamed dimension as -1, "?" or an empty name.
+    axes = [axis if isinstance(axis, int) else axis.value for axis in value.shape]
+    return [None if a in ("", "?") or (isinstance(a, int) and a < 0) else a for a in axes]
+
+
+def read_tensor(tensor: ir.TensorProtocol) -> Value:
+    """A constant. External data is mapped into memory, not read."""
+    with refusing(f"tensor {tensor.name!r}"):
+        element_type(tensor.dtype)
+        if isinstance(tensor, ir.ExternalTensor):
+            _require_external_data(tensor)
+        return constant(tensor.numpy(), tensor.name or "")
+
+
+def _require_external_data(tensor: ir.ExternalTensor) -> None:
+    where = f"its data file {str(tensor.location)!r}"
+    if not tensor.base_dir:
+        raise Error(f"{where} has no folder to be found in. Pass the model's path instead.")
+    path = Path(tensor.path).resolve()
+    if not path.is_relative_to(Path(tensor.base_dir).resolve()):
+        raise Error(f"{where} lies outside the model's folder. Save the two together.")
+    if not path.is_file():
+        raise Error(f"{where} is missing. Put it in the model's folder.")
+    needed, size = (tensor.offset or 0) + tensor.nbytes, path.stat().st_size
+    if size < needed:
+        raise Error(f"{where} has {size:,} bytes but needs {needed:,}. Copy or export it again.")
+    if tensor.length not in (None, tensor.nbytes):
+        raise Error(f"it takes {tensor.nbytes:,} bytes, but {where} gives it {tensor.length:,}")
