@@ -1,0 +1,1 @@
+"""ISA descriptions, and what follows from them: assembler, disassembler, register rules."""

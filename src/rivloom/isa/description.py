@@ -1,0 +1,216 @@
+"""Reads description files. They use Python's syntax but are data: nothing in them is executed.
+
+`docs/isa.md` defines the language.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from rivloom.errors import suggestion
+from rivloom.isa.encoding import Encoding, Field, parse_encoding
+from rivloom.isa.instruction import DescriptionError, Instruction, Kind, Operand, Scope
+from rivloom.isa.registers import REGISTER_NUMBERS
+
+FORMAT_VERSION = 1
+BUILT_IN = tuple(sorted((Path(__file__).parent / "descriptions").glob("*.isa")))
+
+Row = dict[str, ast.expr]
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_KINDS = {kind.value: kind for kind in Kind}
+_OPTIONS = ("unit", "each", "needs", "disjoint")
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Another spelling of an instruction, as `mv {rd}, {rs}` is of `addi {rd}, {rs}, 0`."""
+
+    spelling: str
+    meaning: str
+
+
+@dataclass(eq=False)
+class Description:
+    """The content of some description files."""
+
+    text: str = ""
+    instructions: list[Instruction] = field(default_factory=list)
+    aliases: list[Alias] = field(default_factory=list)
+    extensions: dict[str, frozenset[str]] = field(default_factory=dict)
+    """Each extension, in lower case, with those that it implies."""
+
+
+@cache
+def built_in_description() -> Description:
+    return read_description([(path.name, path.read_text("utf-8")) for path in BUILT_IN])
+
+
+def read_description(files: Sequence[tuple[str, str]]) -> Description:
+    """Read files, each a name and a text. One may use the tables and helpers of those before."""
+    reader = _Reader(Description("".join(text for _, text in files)))
+    for name, text in files:
+        reader.read(name, text)
+    return reader.description
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.lower().split())
+
+
+class _Reader:
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self._file = ""
+        self._extension = frozenset[str]()
+        self._tables: dict[str, list[Row]] = {}
+        self._helpers: dict[str, ast.expr | ast.FunctionDef] = {}
+
+    def read(self, file: str, text: str) -> None:
+        self._file, self._extension = file, frozenset()
+        try:
+            statements = ast.parse(text).body
+        except SyntaxError as error:
+            raise DescriptionError(f"{file}:{error.lineno}: {error.msg}") from None
+        for statement in statements:
+            try:
+                self._statement(statement)
+            except ValueError as error:
+                raise DescriptionError(f"{file}:{statement.lineno}: {error}") from None
+
+    def _statement(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.Expr(ast.Constant(str())):
+                pass
+            case ast.Assign([ast.Name("format_version")], ast.Constant(version)):
+                if version != FORMAT_VERSION:
+                    raise ValueError(f"format_version {version!r} needs a newer Rivloom")
+            case ast.Expr(ast.Call(ast.Name("extension"), [name], keywords)):
+                self._declare(_text(name, {}), {k.arg or "": k.value for k in keywords})
+            case ast.Expr(ast.Call(ast.Name("alias"), [spelling, meaning], [])):
+                self.description.aliases.append(Alias(_text(spelling, {}), _text(meaning, {})))
+            case ast.Assign([ast.Name(name)], rows):
+                self._tables[name] = self._rows(rows)
+            case ast.FunctionDef(decorator_list=[]):
+                self._helpers[statement.name] = statement
+            case ast.FunctionDef():
+                for decorator in statement.decorator_list:
+                    self.description.instructions += self._record(decorator, statement)
+            case _:
+                raise ValueError("expected an instruction, a helper, a table, extension or alias")
+
+    def _declare(self, name: str, options: Row) -> None:
+        implied = _words(_text(options.pop("implies", ast.Constant("")), {}))
+        if options:
+            raise ValueError(f"extension takes no {next(iter(options))!r}")
+        extensions = self.description.extensions
+        extensions[name.lower()] = extensions.get(name.lower(), frozenset()) | implied
+        self._extension = _words(name)
+
+    def _rows(self, table: ast.expr) -> list[Row]:
+        """Tables join with `+`, and `*` pairs every row of one with every row of the other."""
+        match table:
+            case ast.Name(name):
+                if name not in self._tables:
+                    raise ValueError(f"no table {name!r}. {suggestion(name, self._tables)}")
+                return self._tables[name]
+            case ast.BinOp(left, ast.Add(), right):
+                return self._rows(left) + self._rows(right)
+            case ast.BinOp(left, ast.Mult(), right):
+                return [_joined(a, b) for a in self._rows(left) for b in self._rows(right)]
+            case ast.Call(ast.Name("table"), [heading, *rows], []):
+                columns = _text(heading, {}).split()
+                cells = [row.elts if isinstance(row, ast.Tuple) else [row] for row in rows]
+                if any(len(row) != len(columns) for row in cells):
+                    raise ValueError(f"each row of this table needs {len(columns)} cells")
+                return [dict(zip(columns, row, strict=True)) for row in cells]
+        raise ValueError('expected table("column names", row, ...)')
+
+    def _record(self, decorator: ast.expr, definition: ast.FunctionDef) -> Iterator[Instruction]:
+        match decorator:
+            case ast.Call(ast.Name("instruction"), [syntax, pattern], keywords):
+                options = {keyword.arg or "": keyword.value for keyword in keywords}
+            case _:
+                raise ValueError('expected @instruction("syntax", "encoding", unit="...")')
+        for name in options.keys() - _OPTIONS:
+            raise ValueError(f"unknown option {name!r}. {suggestion(name, _OPTIONS)}")
+        for cells in self._rows(options.pop("each")) if "each" in options else [{}]:
+            row = _joined(options, cells)
+            if "unit" not in row:
+                raise ValueError("the instruction needs a unit, which gives it a timing")
+            mnemonic, _, operand_syntax = _text(syntax, row).partition(" ")
+            encoding = parse_encoding(_text(pattern, row))
+            scope = ChainMap[str, ast.expr | ast.FunctionDef](dict(cells), self._helpers)
+            operands = tuple(_operand(arg, encoding, scope) for arg in definition.args.args)
+            _check_operands(operands, encoding, operand_syntax)
+            yield Instruction(
+                mnemonic,
+                operand_syntax,
+                encoding,
+                operands,
+                unit=_text(row["unit"], row),
+                needs=self._extension | _words(_text(row.get("needs", ast.Constant("")), row)),
+                disjoint="disjoint" in row and bool(ast.literal_eval(row["disjoint"])),
+                file=self._file,
+                definition=definition,
+                scope=scope,
+            )
+
+
+def _joined(first: Row, second: Row) -> Row:
+    """The second row's cells win, except that `needs` adds up."""
+    row = first | second
+    if "needs" in first and "needs" in second:
+        row["needs"] = ast.Constant(f"{_text(first['needs'], {})} {_text(second['needs'], {})}")
+    return row
+
+
+def _text(source: ast.expr, row: Row) -> str:
+    """A string, with each `{column}` of the row filled in."""
+    if not (isinstance(source, ast.Constant) and isinstance(source.value, str)):
+        raise ValueError(f"expected a string, not {ast.unparse(source)}")
+
+    def cell(found: re.Match[str]) -> str:
+        content = row.get(found[1])
+        return str(content.value) if isinstance(content, ast.Constant) else found[0]
+
+    return _PLACEHOLDER.sub(cell, source.value)
+
+
+def _through_cells(source: ast.expr | None, scope: Scope) -> ast.expr | None:
+    cell = scope.get(source.id) if isinstance(source, ast.Name) else None
+    return cell if isinstance(cell, ast.expr) else source
+
+
+def _operand(parameter: ast.arg, encoding: Encoding, scope: Scope) -> Operand:
+    name, annotation = parameter.arg, _through_cells(parameter.annotation, scope)
+    element, count = None, 1
+    if isinstance(annotation, ast.Subscript):
+        element, annotation = annotation.slice, _through_cells(annotation.value, scope)
+    if isinstance(element, ast.Tuple) and len(element.elts) == 2:
+        count = ast.literal_eval(_through_cells(element.elts[1], scope) or "")
+        element = element.elts[0]
+    if not isinstance(annotation, ast.Name) or annotation.id not in _KINDS:
+        raise ValueError(f"operand {name} must be one of {', '.join(_KINDS)}")
+    kind = _KINDS[annotation.id]
+    if name in encoding.fields:
+        place = Field(encoding.fields[name], signed=kind in (Kind.IMMEDIATE, Kind.OFFSET))
+    elif name in REGISTER_NUMBERS:
+        place = Field((), bias=REGISTER_NUMBERS[name][1])
+    else:
+        raise ValueError(f"operand {name} is not in the encoding")
+    return Operand(name, kind, place, element, count)
+
+
+def _check_operands(operands: Sequence[Operand], encoding: Encoding, syntax: str) -> None:
+    encoded = {operand.name for operand in operands if operand.field.pieces}
+    for name in encoding.fields.keys() - encoded:
+        raise ValueError(f"the encoding's field {name} is not an operand")
+    for name in encoded ^ set(_PLACEHOLDER.findall(syntax)):
+        raise ValueError(f"{name} must be both an operand and in the syntax")

@@ -1,0 +1,96 @@
+"""Bit patterns: where an instruction's fixed bits and operand fields lie in its word."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+_FIELD = re.compile(r"([A-Za-z_]\w*)(?:\[([\d:|]+)\])?")
+_USUAL_WIDTHS = {"vm": 1, "rm": 3}
+_REGISTER_WIDTH = 5
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of an operand's bits that lie together in the word."""
+
+    word_bit: int
+    value_bit: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """An operand's place in the word. With no pieces, the operand is always `bias`."""
+
+    pieces: tuple[Piece, ...]
+    signed: bool = False
+    bias: int = 0
+
+    @cached_property
+    def width(self) -> int:
+        return max((piece.value_bit + piece.width for piece in self.pieces), default=0)
+
+    @cached_property
+    def values(self) -> range:
+        """Everything that the field can hold. Low bits that it omits are zero."""
+        step = 1 << min((piece.value_bit for piece in self.pieces), default=0)
+        low = self.bias - (1 << self.width - 1 if self.signed else 0)
+        return range(low, low + (1 << self.width), step)
+
+    def insert(self, value: int) -> int:
+        word = 0
+        for piece in self.pieces:
+            word |= (
+                value - self.bias >> piece.value_bit & (1 << piece.width) - 1
+            ) << piece.word_bit
+        return word
+
+    def extract(self, word: int) -> int:
+        value = 0
+        for piece in self.pieces:
+            value |= (word >> piece.word_bit & (1 << piece.width) - 1) << piece.value_bit
+        if self.signed and value >> self.width - 1:
+            value -= 1 << self.width
+        return value + self.bias
+
+
+@dataclass(frozen=True)
+class Encoding:
+    bits: int
+    mask: int
+    """Which bits are fixed."""
+    match: int
+    """Their values."""
+    fields: dict[str, tuple[Piece, ...]]
+
+
+def parse_encoding(text: str) -> Encoding:
+    """Read a pattern such as `imm[12|10:5] rs2 rs1 000 imm[4:1|11] 1100011`, highest bit first.
+
+    A field without bit numbers is five bits wide, except `vm` (one) and `rm` (three).
+    """
+    position = mask = match = 0
+    fields: dict[str, list[Piece]] = defaultdict(list)
+    for token in reversed(text.split()):
+        if set(token) <= {"0", "1"}:
+            mask |= (1 << len(token)) - 1 << position
+            match |= int(token, 2) << position
+            position += len(token)
+            continue
+        parsed = _FIELD.fullmatch(token)
+        if parsed is None:
+            raise ValueError(f"{token!r} in the encoding is neither bits nor a field")
+        name, runs = parsed.groups(f"{_USUAL_WIDTHS.get(token, _REGISTER_WIDTH) - 1}:0")
+        for run in reversed(runs.split("|")):
+            high, _, low = run.partition(":")
+            piece = Piece(position, int(low or high), int(high) - int(low or high) + 1)
+            if piece.width < 1:
+                raise ValueError(f"{token!r} must name its higher bit first")
+            fields[name].append(piece)
+            position += piece.width
+    if position not in (16, 32):
+        raise ValueError(f"the encoding has {position} bits, not 16 or 32")
+    return Encoding(position, mask, match, {name: tuple(fields[name]) for name in fields})

@@ -1,0 +1,174 @@
+"""One instruction as its description gives it: spelling, encoding, operands and behaviour."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+from rivloom.errors import Error
+from rivloom.isa.encoding import Encoding, Field
+
+Scope = Mapping[str, ast.expr | ast.FunctionDef]
+"""What a record can name besides its operands: its table's columns and the helper functions."""
+
+ELEMENT_NAMES = frozenset({"Int", "UInt", "Float", "SEW"})
+
+
+class Kind(Enum):
+    """What an operand is, by the name that its annotation uses."""
+
+    X = "X"
+    F = "F"
+    V = "V"
+    """A group of vector registers, or one mask register if its elements are booleans."""
+    FIRST = "First"
+    """Element 0 of one vector register."""
+    WHOLE = "Whole"
+    """A set number of vector registers, whatever `vtype` says."""
+    IMMEDIATE = "Imm"
+    UNSIGNED = "UImm"
+    OFFSET = "Offset"
+    """A distance from the instruction's own address, written as a label."""
+    MASK = "Mask"
+    """The `vm` bit: 0 lets `v0` choose the active lanes."""
+    ROUNDING = "Rounding"
+    CSR = "Csr"
+    VTYPE = "VType"
+    ORDERING = "Ordering"
+
+
+VECTOR_KINDS = frozenset({Kind.V, Kind.FIRST, Kind.WHOLE})
+REGISTER_KINDS = VECTOR_KINDS | {Kind.X, Kind.F}
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    kind: Kind
+    field: Field
+    type: ast.expr | None
+    """Its element type, which may depend on XLEN and SEW."""
+    count: int = 1
+    """How many registers a `Whole` operand spans."""
+
+
+class DescriptionError(Error):
+    """A fault in an ISA description. The message starts with the file and line."""
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    mnemonic: str
+    syntax: str
+    """The operands as assembly spells them: `{rd}, {imm}({rs1})`."""
+    encoding: Encoding
+    operands: tuple[Operand, ...]
+    unit: str
+    """Which of the target's timings applies."""
+    needs: frozenset[str]
+    """The extensions, and perhaps `rv32` or `rv64`, that a target must have."""
+    disjoint: bool
+    """Whether its destination must not overlap any vector source."""
+    file: str
+    definition: ast.FunctionDef = field(repr=False)
+    scope: Scope = field(repr=False)
+
+    def __repr__(self) -> str:
+        return self.mnemonic
+
+    @property
+    def size(self) -> int:
+        return self.encoding.bits // 8
+
+    @cached_property
+    def is_vector(self) -> bool:
+        return any(operand.kind in VECTOR_KINDS for operand in self.operands)
+
+    @cached_property
+    def uses_vtype(self) -> bool:
+        """Whole-register loads, stores and moves are the vector instructions that do not."""
+        return any(operand.kind in (Kind.V, Kind.FIRST) for operand in self.operands)
+
+    @cached_property
+    def uses_sew(self) -> bool:
+        """False for those, such as unit-stride loads, that see only the ratio of SEW to LMUL."""
+        types = [operand.type for operand in self.operands if operand.type is not None]
+        return not ELEMENT_NAMES.isdisjoint(self._names([*types, *self.definition.body])[0])
+
+    @cached_property
+    def reads(self) -> tuple[int, ...]:
+        """The positions of the registers that it reads."""
+        return self._registers_among(self._body_names[0])
+
+    @cached_property
+    def writes(self) -> tuple[int, ...]:
+        return self._registers_among(self._body_names[1])
+
+    @cached_property
+    def is_branch(self) -> bool:
+        """Whether it jumps only on a condition."""
+        return self.mentions("jump") and any(isinstance(s, ast.If) for s in self.definition.body)
+
+    def mentions(self, name: str) -> bool:
+        """Whether its behaviour uses a function or state register, such as `store` or `jump`."""
+        return name in self._body_names[0]
+
+    def position_of(self, kind: Kind) -> int | None:
+        return next((at for at, operand in enumerate(self.operands) if operand.kind is kind), None)
+
+    def encode(self, values: Sequence[int]) -> int:
+        word = self.encoding.match
+        for operand, value in zip(self.operands, values, strict=True):
+            allowed = operand.field.values
+            if value not in allowed:
+                step = f", in steps of {allowed.step}" if allowed.step > 1 else ""
+                raise Error(
+                    f"{self.mnemonic} cannot encode {value} as {operand.name}: "
+                    f"it takes {allowed[0]} to {allowed[-1]}{step}"
+                )
+            word |= operand.field.insert(value)
+        return word
+
+    def decode(self, word: int) -> tuple[int, ...]:
+        return tuple(operand.field.extract(word) for operand in self.operands)
+
+    def _registers_among(self, names: set[str]) -> tuple[int, ...]:
+        return tuple(
+            position
+            for position, operand in enumerate(self.operands)
+            if operand.kind in REGISTER_KINDS and operand.name in names
+        )
+
+    @cached_property
+    def _body_names(self) -> tuple[set[str], set[str]]:
+        return self._names(self.definition.body)
+
+    def _names(self, roots: Sequence[ast.AST]) -> tuple[set[str], set[str]]:
+        """The names that `roots` read and assign, through table cells and helpers too."""
+        read: set[str] = set()
+        assigned: set[str] = set()
+        pending = list(roots)
+        while pending:
+            match current := pending.pop():
+                case ast.Name(id=name, ctx=ast.Store()):
+                    assigned.add(name)
+                case ast.Subscript(value=ast.Name(id=name), slice=subscript, ctx=ast.Store()):
+                    assigned.add(name)
+                    pending.append(subscript)
+                case ast.Call(func=ast.Name(id="number")):
+                    pass  # a register's number is not its content
+                case ast.Name(id=name) if name not in read:
+                    read.add(name)
+                    if isinstance(bound := self.scope.get(name), ast.FunctionDef):
+                        inside = self._names(bound.body)
+                        read |= inside[0] - inside[1] - {arg.arg for arg in bound.args.args}
+                    elif bound is not None:
+                        pending.append(bound)
+                case _:
+                    if isinstance(current, ast.AugAssign) and isinstance(current.target, ast.Name):
+                        read.add(current.target.id)
+                    pending.extend(ast.iter_child_nodes(current))
+        return read, assigned

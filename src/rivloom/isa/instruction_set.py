@@ -1,0 +1,99 @@
+"""The instructions that one target has, chosen from descriptions by its ISA string."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from rivloom.errors import Error, suggestion
+from rivloom.expr import DType
+from rivloom.expr.dtypes import F16, F32, F64
+from rivloom.isa.description import Description, built_in_description
+from rivloom.isa.elaborate import operand_types
+from rivloom.isa.instruction import VECTOR_KINDS, Instruction
+
+_ISA_STRING = re.compile(r"rv(32|64)([ig][a-wy]*)((?:_?[xz][a-z0-9]+)(?:_[xz][a-z0-9]+)*)?")
+_VECTOR_FLOATS = {F16: "zvfh", F32: "zve32f", F64: "zve64d"}
+_OPCODE = 0x7F
+ELEMENT_WIDTHS = (8, 16, 32, 64)
+
+
+class MissingInstructionError(Error):
+    """The target has no instruction, nor any known sequence, for something that must be done."""
+
+
+@dataclass(frozen=True, eq=False)
+class InstructionSet:
+    name: str
+    xlen: int
+    extensions: frozenset[str]
+    """In lower case, with everything implied."""
+    description: Description
+
+    @cached_property
+    def instructions(self) -> dict[str, Instruction]:
+        available = self.extensions | {f"rv{self.xlen}"}
+        return {i.mnemonic: i for i in self.description.instructions if i.needs <= available}
+
+    def __getitem__(self, mnemonic: str) -> Instruction:
+        if mnemonic not in self.instructions:
+            raise MissingInstructionError(f"the target has no {mnemonic}")
+        return self.instructions[mnemonic]
+
+    @property
+    def elen(self) -> int:
+        """The widest vector element; 0 without a vector unit."""
+        return 64 if "zve64x" in self.extensions else 32 if "zve32x" in self.extensions else 0
+
+    @property
+    def flen(self) -> int:
+        return 64 if "d" in self.extensions else 32 if "f" in self.extensions else 0
+
+    def types(self, instruction: Instruction, sew: int) -> tuple[DType, ...] | None:
+        """The operands' types at this element width, or None if the target lacks one of them."""
+        types = operand_types(instruction, self.xlen, sew if instruction.uses_sew else 8)
+        for operand, dtype in zip(instruction.operands, types or (), strict=False):
+            if operand.kind in VECTOR_KINDS and not self._holds_in_vectors(dtype):
+                return None
+        return types
+
+    def _holds_in_vectors(self, dtype: DType) -> bool:
+        if dtype.is_float:
+            return _VECTOR_FLOATS.get(dtype) in self.extensions
+        return dtype.bits <= self.elen
+
+    def identify(self, word: int) -> Instruction | None:
+        """The instruction that a word encodes, if the target has it."""
+        candidates = self._by_opcode.get(word & _OPCODE, ())
+        return next((i for i in candidates if word & i.encoding.mask == i.encoding.match), None)
+
+    @cached_property
+    def _by_opcode(self) -> dict[int, list[Instruction]]:
+        """Where one encoding is a special case of another, it comes first."""
+        table = defaultdict(list)
+        for each in sorted(self.instructions.values(), key=lambda i: -i.encoding.mask.bit_count()):
+            mask, match = each.encoding.mask & _OPCODE, each.encoding.match & _OPCODE
+            for opcode in [match] if mask == _OPCODE else range(_OPCODE + 1):
+                if opcode & mask == match:
+                    table[opcode].append(each)
+        return table
+
+
+@cache
+def instruction_set(isa: str, description: Description | None = None) -> InstructionSet:
+    """The instructions named by a string such as `rv64gcv_zba`."""
+    description = description or built_in_description()
+    parsed = _ISA_STRING.fullmatch(isa.lower())
+    if parsed is None:
+        raise Error(f"{isa!r} is not an ISA string such as rv32imf or rv64gcv_zba")
+    pending = [*parsed[2], *filter(None, (parsed[3] or "").split("_"))]
+    extensions: set[str] = set()
+    while pending:
+        if (name := pending.pop()) not in description.extensions:
+            hint = suggestion(name, description.extensions)
+            raise Error(f"no description defines the extension {name!r} of {isa}. {hint}")
+        extensions.add(name)
+        pending += description.extensions[name] - extensions
+    return InstructionSet(isa.lower(), int(parsed[1]), frozenset(extensions), description)

@@ -1,0 +1,134 @@
+"""Expressions as C for the simulator. A float is held as its raw bits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rivloom.expr import DType, Expr
+from rivloom.expr.dtypes import BOOL, F32, F64
+
+_INTEGER_OPERATORS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "shl": "({unsigned}){0} << ({1} & {last_bit})",
+    "shr": "{0} >> ({1} & {last_bit})",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} > {1} ? {0} : {1}",
+    "abs": "{0} < 0 ? -{0} : {0}",
+    # The host traps where RISC-V does not: on zero, and on the most negative number over -1.
+    "div": "{1} == 0 ? ({type})-1 : {signed} && {1} == ({type})-1 ? -{0} : {0} / {1}",
+    "rem": "{1} == 0 ? {0} : {signed} && {1} == ({type})-1 ? 0 : {0} % {1}",
+}
+_SIGN_OPERATORS = {
+    "neg": "{0} ^ {sign}",
+    "abs": "{0} & ~{sign}",
+    "copysign": "({0} & ~{sign}) | ({1} & {sign})",
+}
+_STATUS = "&hart->r.status"
+
+
+def c_type(dtype: DType) -> str:
+    if dtype is BOOL:
+        return "bool"
+    if dtype.bits == 128:
+        return "__int128" if dtype.is_signed else "unsigned __int128"
+    return f"{'' if dtype.is_signed else 'u'}int{dtype.bits}_t"
+
+
+def _float_bits(value: float, dtype: DType) -> str:
+    return f"{np.array(value, dtype.numpy).view(f'u{dtype.bits // 8}').item():#x}u"
+
+
+def canonical_nan(dtype: DType) -> str:
+    return _float_bits(float("nan"), dtype)
+
+
+def _format(dtype: DType) -> str:
+    return f"FORMAT_{dtype.name.upper()}"
+
+
+class CExpressions:
+    """Translates operators. A subclass says what variables, loads and calls stand for."""
+
+    def __init__(self, host_floats: bool) -> None:
+        self._host_floats = host_floats
+
+    def leaf(self, found: Expr) -> str:
+        raise NotImplementedError
+
+    def text(self, found: Expr) -> str:
+        """`found` as a C expression of exactly its type, safe to use as an operand."""
+        return f"(({c_type(found.dtype)})({self._untyped(found)}))"
+
+    def _untyped(self, found: Expr) -> str:
+        op, dtype = found.op, found.dtype
+        if op in ("var", "vector", "load", "call", "number"):
+            return self.leaf(found)
+        if op == "const":
+            return _float_bits(found.value, dtype) if dtype.is_float else _integer(found.value)
+        args = [self.text(arg) for arg in found.args]
+        source = found.args[0].dtype
+        if op == "select":
+            return "{} ? {} : {}".format(*args)
+        if op == "sum":
+            coefficients, constant = found.value
+            return "".join(f"{c} * {a} + " for c, a in zip(coefficients, args, strict=True)) + str(
+                constant
+            )
+        if op == "product":
+            return " * ".join(args)
+        if op in ("cast", "rint"):
+            return self._conversion(op, dtype, source, args[0])
+        if op == "bitcast":
+            return args[0]
+        if source.is_float:
+            return self._float_operator(op, source, args)
+        return _INTEGER_OPERATORS[op].format(
+            *args,
+            type=c_type(source),
+            unsigned="unsigned __int128" if source.bits == 128 else "uint64_t",
+            signed=int(source.is_signed),
+            last_bit=source.bits - 1,
+        )
+
+    def _on_host(self, *types: DType) -> bool:
+        return self._host_floats and all(t in (F32, F64) for t in types if t.is_float)
+
+    def _float_operator(self, op: str, dtype: DType, args: list[str]) -> str:
+        if op in _SIGN_OPERATORS:
+            return _SIGN_OPERATORS[op].format(*args, sign=f"{1 << dtype.bits - 1:#x}ull")
+        if op == "ne":
+            return "!" + self._float_operator("eq", dtype, args)
+        if op == "classify":
+            return f"soft_classify({_format(dtype)}, {args[0]})"
+        if self._on_host(dtype):
+            return f"host_{op}_{dtype}({', '.join(args)})"
+        return f"soft_{op}({_STATUS}, {_format(dtype)}, {', '.join(args)})"
+
+    def _conversion(self, op: str, to: DType, source: DType, value: str) -> str:
+        if to.is_float and self._on_host(to, source):
+            return f"bits_{to}({f'{source}({value})' if source.is_float else value})"
+        if to.is_float and source.is_float:
+            return f"soft_convert({_STATUS}, {_format(to)}, {_format(source)}, {value})"
+        if to.is_float:
+            return f"soft_from_int({_STATUS}, {_format(to)}, {value}, {int(source.is_signed)})"
+        if source.is_float:
+            function = "soft_to_int" if op == "rint" else "truncate_to_int"
+            return (
+                f"{function}({_STATUS}, {_format(source)}, {value}, {to.bits}, {int(to.is_signed)})"
+            )
+        return value
+
+
+def _integer(value: int) -> str:
+    if -(1 << 63) <= value < 1 << 64:
+        return f"(int64_t){value % (1 << 64):#x}ull" if value < 0 else f"{value:#x}ull"
+    return f"(unsigned __int128){_integer(value >> 64)} << 64 | {_integer(value % (1 << 64))}"

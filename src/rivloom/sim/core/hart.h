@@ -1,0 +1,153 @@
+// The state of one simulated hart, and what instruction bodies may call.
+#pragma once
+
+#include "memory.h"
+#include "softfloat.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#ifdef __clang__
+#define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+#else
+#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+
+enum {
+    MAX_REGIONS = 16,
+    MAX_PIPES = 16, // pipe 0 stands for none
+    MAX_OPERANDS = 6,
+    MAX_SOURCES = 32,
+    SCOREBOARD_SIZE = 96, // the x, f and v registers
+    OPERATION_BUCKETS = 1 << 14,
+    PREDICTOR_ENTRIES = 1 << 12,
+};
+
+// The state that decides what an instruction word means, packed as Hart.mode.
+enum { MODE_VTYPE = 0xff, MODE_VILL = 0x100, MODE_FRM_SHIFT = 9, MODE_FRM = 7 << MODE_FRM_SHIFT };
+
+typedef enum {
+    STOP_NONE,
+    STOP_DECODE, // the host must supply an Operation for Hart.word in Hart.mode
+    STOP_BREAKPOINT,
+    STOP_LIMIT,
+    STOP_ECALL,
+    STOP_EBREAK,
+    STOP_BAD_FETCH,
+    STOP_BAD_LOAD,
+    STOP_BAD_STORE,
+    STOP_BAD_CSR,
+} Stop;
+
+typedef struct Hart Hart;
+typedef struct Operation Operation;
+
+typedef struct {
+    Operation *operation; // what this address held when it last ran
+    uint64_t breakpoint;
+} Slot;
+
+// Addresses that exist. Any access outside every region traps.
+typedef struct {
+    uint64_t base, size;
+    uint8_t *bytes;
+    Slot *slots; // one for every two bytes, if the region is executable
+    uint32_t writable;
+    uint32_t memory; // which of the target's memories it lies in
+} Region;
+
+// An instruction word, decoded by the host for one mode.
+struct Operation {
+    void (*body)(Hart *, Operation *);
+    Operation *next;      // in the same bucket
+    const Region *region; // where its last access went
+    int64_t operands[MAX_OPERANDS];
+    uint64_t executions;
+    uint32_t word, mode, mode_mask;
+    uint32_t latency;
+    uint32_t occupancy; // in ticks
+    uint8_t size, rounding, is_branch, pipe;
+    uint8_t first_result, result_count, source_count;
+    uint8_t sources[MAX_SOURCES]; // scoreboard entries
+};
+
+// The part of the state that the host reads and writes.
+typedef struct {
+    int64_t x[32]; // sign-extended on RV32
+    uint64_t f[32];
+    uint8_t *v;
+    uint64_t pc, cycle, instructions;
+    uint64_t fault; // the address or CSR behind the last stop
+    uint32_t word, mode, vl, vlenb, elen, vxrm, vxsat;
+    uint32_t issue_width, mispredict_penalty;
+    FloatStatus status;
+} Registers;
+
+struct Hart {
+    Registers r;
+    uint64_t next_pc, vlmax, mstatus;
+    Stop stop;
+
+    uint32_t issued;         // instructions issued in the current cycle
+    uint64_t last_writeback; // results are written in program order
+    uint64_t ready[SCOREBOARD_SIZE];
+    uint64_t pipe_free[MAX_PIPES]; // in ticks
+    uint32_t history;
+    uint8_t predictor[PREDICTOR_ENTRIES];
+
+    uint32_t region_count;
+    Region regions[MAX_REGIONS];
+    uint8_t sink[8]; // takes an access that trapped
+    MemorySystem memory;
+    Operation *buckets[OPERATION_BUCKETS];
+};
+
+static inline bool region_holds(const Region *region, uint64_t address, uint64_t size) {
+    return address - region->base < region->size && size <= region->base + region->size - address;
+}
+
+static const Region *find_region(const Hart *hart, uint64_t address, uint64_t size) {
+    for (uint32_t i = 0; i < hart->region_count; i++)
+        if (region_holds(&hart->regions[i], address, size)) return &hart->regions[i];
+    return 0;
+}
+
+// The host's copy of some simulated bytes, with the access timed. Null if it traps.
+static inline uint8_t *access(Hart *hart, Operation *op, UWord address, uint64_t size, bool write) {
+    const Region *region = op->region;
+    if (!region || !region_holds(region, address, size))
+        op->region = region = find_region(hart, address, size);
+    if (!region || (write && !region->writable)) {
+        if (!hart->stop) hart->r.fault = address;
+        hart->stop = write ? STOP_BAD_STORE : STOP_BAD_LOAD;
+        return 0;
+    }
+    time_access(&hart->memory, region->memory, address, size, write, hart->r.cycle);
+    return region->bytes + (address - region->base);
+}
+
+static inline uint64_t load_element(Hart *hart, Operation *op, UWord address, int size) {
+    const uint8_t *bytes = access(hart, op, address, size, false);
+    uint64_t value = 0;
+    __builtin_memcpy(&value, bytes ? bytes : hart->sink, size);
+    return value;
+}
+
+static inline void store_element(Hart *hart, Operation *op, UWord address, int size,
+                                 uint64_t value) {
+    uint8_t *bytes = access(hart, op, address, size, true);
+    __builtin_memcpy(bytes ? bytes : hart->sink, &value, size);
+}
+
+// A whole unit-stride access at once.
+static void move_block(Hart *hart, Operation *op, UWord address, uint64_t size, bool write,
+                       uint8_t *registers) {
+    uint8_t *bytes = size ? access(hart, op, address, size, write) : 0;
+    if (bytes) __builtin_memcpy(write ? bytes : registers, write ? registers : bytes, size);
+}
+
+static inline bool mask_bit(const uint8_t *mask, uint64_t lane) {
+    return mask[lane / 8] >> lane % 8 & 1;
+}
+
+static inline void set_mask_bit(uint8_t *mask, uint64_t lane, bool value) {
+    mask[lane / 8] = (mask[lane / 8] & ~(1 << lane % 8)) | value << lane % 8;
+}

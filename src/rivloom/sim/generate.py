@@ -1,0 +1,197 @@
+"""Writes each instruction's behaviour as a C function.
+
+An instruction has a general body, which honours masks and computes floats exactly, with flags. If
+either matters to it, it also has a fast one for unmasked use with the host's own floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rivloom.expr import LANE, Expr, binary, cast, substitute, var, walk
+from rivloom.expr.dtypes import BOOL, DType
+from rivloom.isa.behaviour import MEMORY, VL, Behaviour, Do, Jump, Lanes, Set, Statement, When
+from rivloom.isa.description import Description
+from rivloom.isa.elaborate import behaviour_of, operand_types
+from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
+from rivloom.isa.instruction_set import ELEMENT_WIDTHS
+from rivloom.sim.c_expressions import CExpressions, c_type, canonical_nan
+
+_CORE = ("softfloat.c", "host_float.h", "memory.c", "system.c", "pipeline.c")
+_STATE = {
+    "pc": "(Word)hart->r.pc",
+    "next_pc": "(Word)(hart->r.pc + op->size)",
+    "vl": "(int64_t)hart->r.vl",
+    "vlmax": "(int64_t)hart->vlmax",
+    "vlenb": "(int64_t)hart->r.vlenb",
+    "lane": "lane",
+}
+
+
+def body_name(instruction: Instruction, sew: int, fast: bool) -> str:
+    stem = "".join(
+        c if c.isascii() and c.isalnum() else f"_{ord(c):x}_" for c in instruction.mnemonic
+    )
+    width = f"_e{sew}" if instruction.uses_sew else ""
+    return f"do_{stem.replace('_2e_', '_')}{width}{'_fast' if fast else ''}"
+
+
+def has_fast_body(instruction: Instruction, types: tuple[DType, ...]) -> bool:
+    return instruction.is_vector or any(dtype.is_float for dtype in types)
+
+
+def generate_simulator(description: Description, xlen: int) -> str:
+    """One translation unit: the core, and a body for every instruction that exists at `xlen`."""
+    lines = [
+        "#include <stdint.h>",
+        f"#define XLEN {xlen}",
+        f"typedef int{xlen}_t Word;",
+        f"typedef uint{xlen}_t UWord;",
+        *(f'#include "{name}"' for name in _CORE),
+    ]
+    for instruction in description.instructions:
+        if f"rv{96 - xlen}" in instruction.needs:
+            continue
+        for sew in ELEMENT_WIDTHS if instruction.uses_sew else ELEMENT_WIDTHS[:1]:
+            if (types := operand_types(instruction, xlen, sew)) is not None:
+                for fast in (False, True)[: 1 + has_fast_body(instruction, types)]:
+                    lines += _Body(instruction, types, fast).function(xlen, sew)
+    return "\n".join(lines) + "\n"
+
+
+class _Body(CExpressions):
+    def __init__(self, instruction: Instruction, types: tuple[DType, ...], fast: bool) -> None:
+        super().__init__(host_floats=fast)
+        self._instruction = instruction
+        self._types = types
+        self._fast = fast
+        self._positions = {operand.name: at for at, operand in enumerate(instruction.operands)}
+        self._locals: set[Expr] = set()
+
+    def function(self, xlen: int, sew: int) -> Iterator[str]:
+        instruction = self._instruction
+        statements = list(self._block(behaviour_of(instruction, xlen, sew)))
+        rare = not self._fast and has_fast_body(instruction, self._types)
+        name = body_name(instruction, sew, self._fast)
+        yield f"EXPORT {'__attribute__((cold)) ' * rare}void {name}(Hart *hart, Operation *op) {{"
+        if any(dtype.is_float for dtype in self._types):
+            yield "hart->r.status.rounding = op->rounding;"
+        yield from map(self._read_operand, range(len(instruction.operands)))
+        yield from sorted(f"{c_type(local.dtype)} {self.leaf(local)};" for local in self._locals)
+        yield from statements
+        yield from filter(None, map(self._write_operand, instruction.writes))
+        yield "}"
+
+    def _read_operand(self, position: int) -> str:
+        operand, dtype = self._instruction.operands[position], self._types[position]
+        value = f"op->operands[{position}]"
+        if operand.kind in VECTOR_KINDS:
+            element = "uint8_t" if dtype is BOOL else c_type(dtype)
+            return f"{element} *o{position} = (void *)(hart->r.v + {value} * hart->r.vlenb);"
+        if operand.kind is Kind.X:
+            value = f"hart->r.x[{value}]"
+        elif operand.kind is Kind.F:
+            value = f"hart->r.f[{value}]"
+            if dtype.is_float:
+                value = f"unbox({value}, {dtype.bits}, {canonical_nan(dtype)})"
+        return f"{c_type(dtype)} o{position} = {value};"
+
+    def _write_operand(self, position: int) -> str | None:
+        kind, register = self._instruction.operands[position].kind, f"op->operands[{position}]"
+        if kind is Kind.X:
+            return f"hart->r.x[{register}] = (Word)o{position};"
+        if kind is Kind.F:
+            return f"hart->r.f[{register}] = box(o{position}, {self._types[position].bits});"
+        return None
+
+    def _element(self, found: Expr) -> tuple[str, str] | None:
+        """The vector and the subscript, if `found` is an element of a vector operand."""
+        position = self._positions.get(found.value)
+        if position is None or self._instruction.operands[position].kind not in VECTOR_KINDS:
+            return None
+        subscript = self.text(found.args[0]) if found.args else "lane" if found.varying else "0"
+        return f"o{position}", subscript
+
+    def leaf(self, found: Expr) -> str:
+        if found.op == "number":
+            return f"op->operands[{self._positions[found.value]}]"
+        if found.op == "call":
+            return f"{found.value}({', '.join(['hart', *map(self.text, found.args)])})"
+        if found.op == "load" and found.value == MEMORY:
+            return f"load_element(hart, op, {self.text(found.args[0])}, {found.dtype.bits // 8})"
+        if element := self._element(found):
+            return ("mask_bit({}, {})" if found.dtype is BOOL else "{}[{}]").format(*element)
+        if found.value in self._positions:
+            return f"o{self._positions[found.value]}"
+        return _STATE.get(found.value) or f"local_{found.value.encode().hex()}"
+
+    def _block(self, statements: Behaviour) -> Iterator[str]:
+        for statement in statements:
+            yield from self._statement(statement)
+
+    def _statement(self, statement: Statement) -> Iterator[str]:
+        match statement:
+            case Set(target, value) if value.op == "fold":
+                total = var("total", value.dtype)
+                step = Set(total, binary(value.value, total, value.args[1]))
+                yield from self._block((Set(total, value.args[0]), Lanes(VL, (step,))))
+                yield self._assign(target, self.text(total))
+            case Set(target, value):
+                yield self._assign(target, self.text(value))
+            case Jump(address):
+                yield f"hart->next_pc = (UWord){self.text(address)};"
+            case Do(call):
+                yield f"{self.leaf(call)};"
+            case When(condition, then, otherwise):
+                yield f"if ({self.text(condition)}) {{"
+                yield from (*self._block(then), "} else {", *self._block(otherwise), "}")
+            case Lanes():
+                yield from self._lanes(statement)
+
+    def _assign(self, target: Expr, value: str) -> str:
+        if target.op == "load" and target.value == MEMORY:
+            address, size = self.text(target.args[0]), target.dtype.bits // 8
+            return f"store_element(hart, op, {address}, {size}, {value});"
+        if (element := self._element(target)) and target.dtype is BOOL:
+            return f"set_mask_bit({', '.join(element)}, {value});"
+        if target.value not in self._positions and target.value not in _STATE:
+            self._locals.add(target)
+        return f"{self.leaf(target)} = {value};"
+
+    def _lanes(self, loop: Lanes) -> Iterator[str]:
+        count = self.text(loop.count)
+        if self._fast and (block := self._block_transfer(loop.body, count)):
+            yield block
+            return
+        yield f"{{ int64_t count = {count};"
+        if self._fast and _lanes_are_independent(loop.body):
+            yield "INDEPENDENT_ITERATIONS"
+        yield "for (int64_t lane = 0; lane < count; lane++) {"
+        mask = self._instruction.position_of(Kind.MASK)
+        if mask is not None and loop.count is VL and not self._fast:
+            yield f"if (!o{mask} && !mask_bit(hart->r.v, lane)) continue;"
+        yield from (*self._block(loop.body), "}}")
+
+    def _block_transfer(self, body: Behaviour, count: str) -> str | None:
+        """One copy in place of a loop that moves consecutive elements to or from memory."""
+        match body:
+            case [Set(target, value)] if {target.op, value.op} == {"load", "vector"}:
+                access, vector = (target, value) if target.op == "load" else (value, target)
+            case _:
+                return None
+        address, size = access.args[0], access.dtype.bits // 8
+        base = substitute(address, {LANE: 0})
+        if access.value != MEMORY or address is not base + cast(LANE, address.dtype) * size:
+            return None
+        registers = f"(uint8_t *)o{self._positions[vector.value]}"
+        write = int(access is target)
+        return f"move_block(hart, op, {self.text(base)}, {count} * {size}, {write}, {registers});"
+
+
+def _lanes_are_independent(body: Behaviour) -> bool:
+    """Whether lanes may run in any order, even when the destination is also a source."""
+    match body:
+        case [Set(target, value)] if target.op == "vector" and target.dtype is not BOOL:
+            vectors = [found for found in walk(value) if found.op == "vector" and found is not LANE]
+            return not value.loads and all(v.dtype.bits == target.dtype.bits for v in vectors)
+    return False

@@ -1,0 +1,105 @@
+"""Prepares an instruction word for the core: its body, operands, dependencies and timing.
+
+The core asks once for each distinct word and mode. Decoding here, and not in C, keeps the
+instruction subset, the register rules and the timings as data that the compiler shares.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from rivloom.expr import DType
+from rivloom.isa.disassembler import Decoded
+from rivloom.isa.instruction import Instruction, Kind
+from rivloom.isa.legality import groups_of, is_masked, vector_problem
+from rivloom.isa.registers import ROUNDING_MODES, VType
+from rivloom.isa.syntax import FILES
+from rivloom.sim.generate import body_name, has_fast_body
+from rivloom.sim.structures import (
+    MODE_FRM,
+    MODE_FRM_SHIFT,
+    MODE_VECTOR,
+    SCOREBOARD,
+    TICKS,
+    Operation,
+)
+from rivloom.targets import Target
+from rivloom.targets.timing import timing_of
+
+_DYNAMIC = ROUNDING_MODES["dyn"]
+
+
+class IllegalInstructionError(Exception):
+    """The word cannot execute in this mode. The message says why."""
+
+
+def predecode(
+    decoded: Decoded, mode: int, target: Target, library: ctypes.CDLL, host_floats: bool
+) -> Operation:
+    instruction, values, isa = decoded.instruction, decoded.values, target.instruction_set
+    if instruction is None:
+        raise IllegalInstructionError(f"{isa.name} has no such instruction")
+    vtype = VType.decode(mode & MODE_VECTOR) if instruction.uses_vtype else None
+    if instruction.is_vector and (problem := vector_problem(isa, instruction, values, vtype)):
+        raise IllegalInstructionError(problem)
+    sew = vtype.sew if vtype else 8
+    types = isa.types(instruction, sew) or ()
+    rounding, mode_mask = _rounding(instruction, types, values, mode)
+    mode_mask |= MODE_VECTOR if instruction.uses_vtype else 0
+    fast = has_fast_body(instruction, types) and not is_masked(instruction, values)
+    fast = fast and (not any(t.is_float for t in types) or (host_floats and rounding == 0))
+    timing = timing_of(target, instruction, vtype)
+    sources, results = _dependencies(instruction, types, values, vtype)
+    return Operation(
+        body=ctypes.cast(getattr(library, body_name(instruction, sew, fast)), ctypes.c_void_p),
+        operands=values,
+        word=decoded.word,
+        mode=mode & mode_mask,
+        mode_mask=mode_mask,
+        latency=timing.latency,
+        occupancy=round(timing.occupancy * TICKS) if timing.pipe else 0,
+        size=instruction.size,
+        rounding=rounding,
+        is_branch=instruction.is_branch,
+        pipe=target.core.pipes.index(timing.pipe) + 1 if timing.pipe else 0,
+        first_result=results[0] if results else 0,
+        result_count=len(results),
+        source_count=len(sources),
+        sources=sources,
+    )
+
+
+def _rounding(
+    instruction: Instruction, types: Sequence[DType], values: Sequence[int], mode: int
+) -> tuple[int, int]:
+    """The rounding mode in force, and the bits of `mode` on which that depends."""
+    position = instruction.position_of(Kind.ROUNDING)
+    if position is not None:
+        rounding = values[position]
+    else:
+        rounding = _DYNAMIC if instruction.is_vector and any(t.is_float for t in types) else 0
+    mode_mask = MODE_FRM if rounding == _DYNAMIC else 0
+    if mode_mask:
+        rounding = mode >> MODE_FRM_SHIFT
+    if rounding > ROUNDING_MODES["rmm"]:
+        raise IllegalInstructionError(f"rounding mode {rounding} is reserved")
+    return rounding, mode_mask
+
+
+def _dependencies(
+    instruction: Instruction, types: Sequence[DType], values: Sequence[int], vtype: VType | None
+) -> tuple[tuple[int, ...], Sequence[int]]:
+    """The scoreboard entries that it waits for, and the consecutive ones that it sets."""
+    groups = groups_of(instruction, types, values, vtype)
+
+    def entries(position: int) -> list[int]:
+        first = SCOREBOARD[FILES[instruction.operands[position].kind]]
+        registers = groups[position].registers if position in groups else [values[position]]
+        return [first + register for register in registers if first + register]  # not x0
+
+    sources = {entry for position in instruction.reads for entry in entries(position)}
+    if is_masked(instruction, values):
+        sources.add(SCOREBOARD["v"])
+    results = entries(instruction.writes[0]) if instruction.writes else []
+    return tuple(sorted(sources)), results

@@ -1,0 +1,81 @@
+"""The core's structures as ctypes sees them. `core/hart.h` and `core/memory.h` explain each."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+from rivloom.targets.model import MAX_CACHES, MAX_MEMORIES
+
+TICKS = 64
+MODE_VILL = 0x100
+MODE_VECTOR = 0x1FF
+MODE_FRM_SHIFT = 9
+MODE_FRM = 7 << MODE_FRM_SHIFT
+SCOREBOARD = {"x": 0, "f": 32, "v": 64}
+
+
+class Stop(IntEnum):
+    DECODE = 1
+    BREAKPOINT = 2
+    LIMIT = 3
+    ECALL = 4
+    EBREAK = 5
+    BAD_FETCH = 6
+    BAD_LOAD = 7
+    BAD_STORE = 8
+    BAD_CSR = 9
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Region(Structure):
+    _fields_ = _fields(
+        (c_uint64, "base size"), (c_void_p, "bytes slots"), (c_uint32, "writable memory")
+    )
+
+
+class Operation(Structure):
+    _fields_ = _fields(
+        (c_void_p, "body next region"),
+        (c_int64 * 6, "operands"),
+        (c_uint64, "executions"),
+        (c_uint32, "word mode mode_mask latency occupancy"),
+        (c_uint8, "size rounding is_branch pipe first_result result_count source_count"),
+        (c_uint8 * 32, "sources"),
+    )
+
+
+class Registers(Structure):
+    _fields_ = _fields(
+        (c_int64 * 32, "x"),
+        (c_uint64 * 32, "f"),
+        (c_void_p, "v"),
+        (c_uint64, "pc cycle instructions fault"),
+        (c_uint32, "word mode vl vlenb elen vxrm vxsat issue_width mispredict_penalty"),
+        (c_uint8, "rounding flags"),
+    )
+
+
+class Level(Structure):
+    _fields_ = _fields(
+        (c_void_p, "lines"),
+        (c_uint64, "sets ways latency"),
+        (c_double, "ticks_per_byte"),
+        (c_uint64, "port_free accesses misses bytes"),
+    )
+
+
+class Hierarchy(Structure):
+    _fields_ = _fields(
+        (Level * MAX_CACHES, "caches"),
+        (Level * MAX_MEMORIES, "memories"),
+        (c_uint32, "cache_count line_shift miss_slots stream_count prefetch_distance"),
+    )
+
+
+MIRRORED = (Registers, Region, Operation, Hierarchy)
+"""In the order of the core's `sizes`, after the two that the host only allocates."""

@@ -1,0 +1,89 @@
+"""Finding, extending, overriding and writing target files."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from rivloom.errors import Error, suggestion
+from rivloom.targets.model import FORMAT_VERSION, Target
+
+DEFAULT_TARGET = "spacemit-k1"
+
+_FOLDER = Path(__file__).parent / "builtin"
+Content = dict[str, Any]
+
+
+def built_in_targets() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
+
+
+def load_target(
+    source: str | Path = DEFAULT_TARGET, settings: Mapping[str, object] | None = None
+) -> Target:
+    """A built-in target by name, or a file. `settings` override fields by their dotted keys."""
+    path = _locate(source, Path())
+    content = _read(path, ())
+    for key, value in (settings or {}).items():
+        override: Any = value
+        for part in reversed(key.split(".")):
+            override = {part: override}
+        content = _merged(content, override)
+    try:
+        return Target.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(str(part) for part in problem["loc"] if "constrained" not in str(part))
+        message = problem["msg"].removeprefix("Value error, ")
+        raise Error(f"target {source}: {key}{': ' if key else ''}{message}") from None
+    except Error as error:
+        raise Error(f"target {source}: {error}") from None
+
+
+def target_text(target: Target) -> str:
+    """A file that says all there is to say of the target, and extends nothing."""
+    content = target.model_dump(exclude_defaults=True)
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **content})
+
+
+def _locate(source: str | Path, beside: Path) -> Path:
+    if isinstance(source, str) and source.lower() in built_in_targets():
+        return _FOLDER / f"{source.lower()}.toml"
+    if (beside / source).is_file():
+        return beside / source
+    hint = suggestion(str(source), built_in_targets())
+    raise Error(f"{source} is neither a built-in target nor a target file. {hint}")
+
+
+def _read(path: Path, extending: tuple[Path, ...]) -> Content:
+    if path.resolve() in extending:
+        raise Error(f"{path} extends itself")
+    try:
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise Error(f"{path} is not a readable TOML file: {error}") from None
+    if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise Error(f"{path} has format_version {version!r}; this Rivloom reads {FORMAT_VERSION}")
+    content = {"name": path.stem, "summary": "", **content}
+    if "extends" not in content:
+        return content
+    base = _locate(str(content.pop("extends")), path.parent)
+    return _merged(_read(base, (*extending, path.resolve())), content)
+
+
+def _merged(base: Content, override: Content) -> Content:
+    """Tables merge key by key, and `false` removes one."""
+    result = dict(base)
+    for key, value in override.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            result[key] = _merged(base[key], value)
+        elif value is False and isinstance(base.get(key), dict):
+            del result[key]
+        else:
+            result[key] = value
+    return result

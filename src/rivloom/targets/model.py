@@ -1,0 +1,180 @@
+"""What a target file says. `docs/targets.md` describes each field."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, StringConstraints, model_validator
+
+from rivloom.errors import suggestion
+from rivloom.isa.instruction_set import InstructionSet, instruction_set
+from rivloom.targets.quantities import Bytes, Cycles, Hertz, Rate
+
+FORMAT_VERSION = 1
+MAX_PIPES = 15
+MAX_CACHES = 4
+MAX_MEMORIES = 8
+
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][\w.+-]*$")]
+Content = Literal["code", "weights", "data"]
+CONTENTS: tuple[Content, ...] = ("code", "weights", "data")
+Curve = PositiveFloat | Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+"""Cycles: one figure, or a list whose last entries are for 1/2, 1, 2, 4 and 8 beats."""
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, content: Any) -> Any:
+        for key in content if isinstance(content, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}")
+        return content
+
+
+def _is_power_of_two(value: int) -> bool:
+    return value.bit_count() == 1
+
+
+class Override(Table):
+    latency: Curve | None = None
+    occupancy: Curve | None = None
+
+
+class Unit(Table):
+    """The timing of a class of instructions."""
+
+    latency: Curve = 1
+    pipe: Name | None = None
+    """The hardware that it shares with other units. Without one, every issue slot has a copy."""
+    occupancy: Curve = 1
+    per_element: float = Field(0, ge=0)
+    """The least latency and occupancy for each element of a full vector."""
+    e8: Override | None = None
+    e16: Override | None = None
+    e32: Override | None = None
+    e64: Override | None = None
+
+
+class Core(Table):
+    clock: Hertz = Field(gt=0)
+    issue_width: int = Field(ge=1, le=8)
+    datapath: int = Field(0, ge=0)
+    """Bits of a vector that one beat processes."""
+    mispredict_penalty: Cycles = Field(ge=0)
+    outstanding_misses: int = Field(ge=1, le=64)
+    prefetch_streams: int = Field(0, ge=0, le=32)
+    prefetch_distance: int = Field(0, ge=0, le=64)
+    """How many cache lines the hardware prefetcher runs ahead of a stream."""
+    units: dict[Name, Unit]
+
+    @cached_property
+    def pipes(self) -> list[str]:
+        return sorted({unit.pipe for unit in self.units.values() if unit.pipe})
+
+
+class Memory(Table):
+    """A cache if it has a `level`; otherwise a memory with a place in the address space."""
+
+    size: Bytes = Field(gt=0)
+    latency: Cycles = Field(ge=1)
+    bandwidth: Rate = Field(gt=0)
+    base: int | None = Field(None, ge=0)
+    holds: tuple[Content, ...] | None = None
+    level: int | None = Field(None, ge=1, le=MAX_CACHES)
+    ways: int | None = Field(None, ge=1)
+    line: Bytes | None = None
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.level is None:
+            if self.base is None:
+                raise ValueError("a memory needs a base address; a cache, a level, ways and line")
+        elif self.ways is None or self.line is None or self.base is not None or self.holds:
+            raise ValueError("a cache needs ways and line, and has neither base nor holds")
+        elif not _is_power_of_two(self.line) or self.size % (self.ways * self.line):
+            raise ValueError(
+                "a cache's line must be a power of two, and ways x line divide its size"
+            )
+        return self
+
+
+class Target(Table):
+    format_version: Literal[1] = 1
+    name: str
+    summary: str = ""
+    isa: str
+    vlen: int = Field(0, ge=0, le=65536)
+    core: Core
+    memory: dict[Name, Memory]
+
+    @model_validator(mode="after")
+    def _check_core(self) -> Self:
+        if elen := self.instruction_set.elen:
+            if self.vlen < elen or not _is_power_of_two(self.vlen):
+                raise ValueError(f"vlen must be a power of two, and at least {elen}")
+            if not _is_power_of_two(self.core.datapath):
+                raise ValueError("core.datapath must be a power of two")
+        for instruction in self.instruction_set.instructions.values():
+            if instruction.unit not in self.core.units:
+                raise ValueError(f"{instruction} needs a timing in core.units.{instruction.unit}")
+        if len(self.core.pipes) > MAX_PIPES:
+            raise ValueError(f"core.units name more than {MAX_PIPES} pipes")
+        return self
+
+    @model_validator(mode="after")
+    def _check_memories(self) -> Self:
+        if [cache.level for cache in self.caches] != list(range(1, len(self.caches) + 1)):
+            raise ValueError("cache levels must count up from 1")
+        if len({cache.line for cache in self.caches}) > 1:
+            raise ValueError("all caches must have the same line size")
+        if len(self.address_map) > MAX_MEMORIES:
+            raise ValueError(f"there are more than {MAX_MEMORIES} memories")
+        for content in CONTENTS:
+            if sum(content in (memory.holds or ()) for memory in self.memory.values()) != 1:
+                raise ValueError(f"exactly one memory must have {content!r} in its holds")
+        spans = [
+            *self.address_map.items(),
+            ("the end of the address space", range(1 << self.xlen, 0)),
+        ]
+        for (name, span), (following, next_span) in pairwise(spans):
+            if span.stop > next_span.start:
+                raise ValueError(f"memory.{name} runs into {following}")
+        return self
+
+    @cached_property
+    def instruction_set(self) -> InstructionSet:
+        return instruction_set(self.isa)
+
+    @property
+    def xlen(self) -> int:
+        return self.instruction_set.xlen
+
+    @property
+    def abi(self) -> str:
+        floats = {0: "", 32: "f", 64: "d"}[self.instruction_set.flen]
+        return ("lp64" if self.xlen == 64 else "ilp32") + floats
+
+    @cached_property
+    def caches(self) -> list[Memory]:
+        """From the one nearest the core outwards."""
+        return sorted((m for m in self.memory.values() if m.level), key=lambda m: m.level or 0)
+
+    @cached_property
+    def address_map(self) -> dict[str, range]:
+        """The addresses of each memory, lowest first."""
+        spans = {
+            n: range(m.base, m.base + m.size) for n, m in self.memory.items() if m.base is not None
+        }
+        return dict(sorted(spans.items(), key=lambda item: item[1].start))
+
+    def home_of(self, content: Content) -> str:
+        """The name of the memory that holds the code, the weights or the data."""
+        return next(name for name, memory in self.memory.items() if content in (memory.holds or ()))
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.isa, self.vlen))

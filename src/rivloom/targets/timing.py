@@ -1,0 +1,60 @@
+"""How long one instruction takes on a target. The simulator, the scheduler and the kernels' cost
+models all ask here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil, log2
+
+from rivloom.isa.instruction import Instruction, Kind
+from rivloom.isa.legality import groups_of
+from rivloom.isa.registers import VType
+from rivloom.targets.model import Curve, Override, Target
+
+_LAST_BEATS = 8
+
+
+@dataclass(frozen=True)
+class Timing:
+    pipe: str | None
+    latency: int
+    """Cycles from its issue until an instruction that reads its result may issue."""
+    occupancy: float
+    """Cycles for which it keeps its pipe busy."""
+
+
+@lru_cache(maxsize=1 << 14)
+def timing_of(target: Target, instruction: Instruction, vtype: VType | None) -> Timing:
+    """The timing under `vtype`. As on the K1, `vl` makes no difference."""
+    unit = target.core.units[instruction.unit]
+    types = target.instruction_set.types(instruction, vtype.sew if vtype else 8) or ()
+    beats, lanes = 1.0, 1
+    if instruction.is_vector:
+        groups = groups_of(instruction, types, [0] * len(types), vtype).values()
+        registers = max(group.emul for group in groups)
+        if vtype is not None and instruction.uses_vtype:
+            lanes = vtype.lanes(target.vlen)
+            sized = [g.emul for g in groups if g.scales_with_lmul]
+            registers = max(sized, default=vtype.lmul)
+        beats = registers * target.vlen / target.core.datapath
+        width = vtype.sew if vtype else 8
+    else:
+        typed = zip(instruction.operands, types, strict=True)
+        width = max((dtype.bits for operand, dtype in typed if operand.kind is Kind.F), default=0)
+    override = getattr(unit, f"e{width}", None) or Override()
+    floor = unit.per_element * lanes
+    return Timing(
+        unit.pipe,
+        ceil(max(floor, _at(override.latency or unit.latency, beats))),
+        max(floor, _at(override.occupancy or unit.occupancy, beats)),
+    )
+
+
+def _at(curve: Curve, beats: float) -> float:
+    """A curve is flat below its first entry and grows in proportion beyond its last."""
+    if not isinstance(curve, tuple):
+        return curve
+    if beats > _LAST_BEATS:
+        return curve[-1] * beats / _LAST_BEATS
+    return curve[max(0, len(curve) - 1 - round(log2(_LAST_BEATS / beats)))]

@@ -1,0 +1,27 @@
+"""The C compiler: `ziglang`'s clang, which pip installs, unless `$CC` names one for the host."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rivloom.errors import Error
+
+CLANG = (sys.executable, "-m", "ziglang", "cc")
+
+
+def host_compiler() -> Sequence[str]:
+    return shlex.split(os.environ.get("CC", "")) or CLANG
+
+
+def run_compiler(command: Sequence[str | Path], folder: Path | None = None) -> None:
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise Error(f"cannot start the C compiler {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise Error(f"the C compiler failed:\n{done.stderr.strip()[-2000:]}")
