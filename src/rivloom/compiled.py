@@ -1,0 +1,80 @@
+"""What the pipeline makes of a model, before any of it is written to a file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rivloom.expr import Array, Dim, Expr
+from rivloom.graph.ir import Shape, TensorType
+from rivloom.isa.assembler import Assembly
+from rivloom.targets import Target
+
+ALIGNMENT = 64
+"""In bytes, of the weights, the arena, and each tensor in them: a cache line."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of the model. Its elements lie in row-major order."""
+
+    name: str
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a layer leaves its result."""
+
+    tensor: str
+    """The model's name for it; empty if the model has no such tensor."""
+    type: TensorType
+    strides: Shape
+    """In elements."""
+    output: int | None
+    """Which of the model's outputs it is, or None if it lies in the arena."""
+    offset: int
+    """In bytes from the start of the arena or of that output."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One fused group of the model's nodes."""
+
+    nodes: tuple[str, ...]
+    """The model's own names for them, the main one first. Empty for a copy that we added."""
+    kind: str
+    """`conv`, `depthwise`, `matmul`, `pool`, `softmax`, `elementwise`, `copy` and so on."""
+    schedule: str
+    """A few words on how its kernel is organised."""
+    macs: Dim
+    kernels: tuple[str, ...]
+    """The labels of the functions that it calls."""
+    done: str
+    """The label that the entry point passes each time the layer has finished."""
+    result: Location
+
+
+@dataclass(frozen=True)
+class Compiled:
+    target: Target
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    dims: tuple[Expr, ...]
+    """The symbolic dimensions, in the order of the entry point's `dims` argument."""
+    notices: tuple[str, ...]
+    assembly: Assembly
+    """Position-independent code that needs no relocation.
+
+    Labels that start with `.L` are local. Any other starts a function: `run` and `reset`, which
+    the C interface exports behind the program's name, and the kernels.
+    """
+    weights: Array
+    """Bytes, packed as the kernels read them."""
+    arena_bytes: int
+    """Enough for the largest value of every dimension."""
+    peak_live_bytes: int
+    """The largest total size of the tensors that are in the arena at one time."""
+    stack_bytes: int
+    layers: tuple[Layer, ...]
+    dumps: dict[str, str]
+    """The text of each IR after each stage, by file name, if it was asked for."""

@@ -1,0 +1,217 @@
+"""Buffers, statements, functions and modules.
+
+Vector code is scalar code under a `Vector` statement: every statement there runs once for each
+value of `LANE`. A load whose subscript grows by one from lane to lane is a unit-stride load, and
+so on, so one analysis serves scalar and vector accesses alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+from rivloom.expr import Dim, DType, Expr, as_index, ceildiv, load
+
+
+class Space(Enum):
+    """Which memory a buffer of the entry point lies in."""
+
+    WEIGHTS = "weights"
+    ARENA = "arena"
+    INPUT = "input"
+    OUTPUT = "output"
+    DIMS = "dims"
+
+
+class Status(IntEnum):
+    """What the entry point returns."""
+
+    OK = 0
+    DIMS = 1
+    """A dimension is missing or outside its range."""
+    INDEX = 2
+    """The data holds an index that is out of range."""
+    VLEN = 3
+    """The hardware's vectors are not of the length that the program was compiled for."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Consecutive elements. Two buffers of one function never overlap."""
+
+    name: str
+    dtype: DType
+    size: Dim
+    writable: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __getitem__(self, index: Dim) -> Expr:
+        return load(self, self.dtype, index)
+
+    @property
+    def bytes(self) -> Dim:
+        return ceildiv(self.size * self.dtype.bits, 8)
+
+
+@dataclass(frozen=True)
+class Let:
+    """Names a value for the rest of the enclosing block."""
+
+    variable: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Sets a mutable variable, which lasts for the whole function. The lanes of a vector beyond
+    the current length become undefined."""
+
+    variable: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    element: Expr
+    """The load that would read it back."""
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint, so its element may lie outside the buffer."""
+
+    element: Expr
+
+
+@dataclass(frozen=True)
+class For:
+    variable: Expr
+    start: Expr
+    stop: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Runs its body on the first `length` of `lanes` lanes. Loops may lie inside."""
+
+    length: Expr
+    lanes: int
+    body: Block
+
+
+@dataclass(frozen=True)
+class Strips:
+    """Covers `extent` elements with vectors of at most `lanes`, as long as the hardware likes.
+    `variable` is the position of each one's first element."""
+
+    variable: Expr
+    extent: Expr
+    lanes: int
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class While:
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Leaves the program with an error code."""
+
+    status: Status
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Function
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A label, so that tools can tell when this point is passed."""
+
+    name: str
+
+
+Statement = Let | Assign | Store | Prefetch | For | Vector | Strips | If | While | Fail | Call | Mark
+Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    buffers: tuple[Buffer, ...]
+    dims: tuple[Expr, ...]
+    """The model's symbolic dimensions that it needs."""
+    body: Block
+
+
+@dataclass(frozen=True)
+class Place:
+    space: Space
+    offset: int = 0
+    """In bytes, from the start of the space."""
+    port: int = 0
+    """Which input or output."""
+
+
+@dataclass(frozen=True)
+class Module:
+    entry: Function
+    """Its buffers are the model's tensors, and it does nothing but call the kernels."""
+    kernels: tuple[Function, ...]
+    places: dict[Buffer, Place]
+    """Where each buffer of the entry point lies."""
+
+
+def blocks_of(statement: Statement) -> tuple[Block, ...]:
+    match statement:
+        case For() | Vector() | Strips() | While():
+            return (statement.body,)
+        case If():
+            return statement.then, statement.otherwise
+    return ()
+
+
+def expressions_of(statement: Statement) -> tuple[Expr, ...]:
+    """What the statement itself evaluates, apart from the blocks inside it."""
+    match statement:
+        case Let() | Assign():
+            return (statement.value,)
+        case Store():
+            return statement.element, statement.value
+        case Prefetch():
+            return (statement.element,)
+        case For():
+            return statement.start, statement.stop
+        case Vector():
+            return (statement.length,)
+        case Strips():
+            return (statement.extent,)
+        case If() | While():
+            return (statement.condition,)
+        case Call():
+            return tuple(map(as_index, statement.function.dims))
+    return ()
+
+
+def walk_block(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        for inner in blocks_of(statement):
+            yield from walk_block(inner)
