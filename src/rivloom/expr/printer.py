@@ -58,7 +58,7 @@ def _format(current: Expr, nested: Nested) -> tuple[str, int]:
     if op == "sum":
         return _format_sum(current, nested), 6
     if op == "product":
-        return "*".join(sorted(nested(arg, 8) for arg in args)), 8
+        return "*".join(sorted(nested(arg, 8) for arg in args)), 7
     if op in _INFIX:
         symbol, precedence = _INFIX[op]
         left = nested(args[0], precedence + (precedence == 1))
@@ -77,7 +77,10 @@ def _format(current: Expr, nested: Nested) -> tuple[str, int]:
 def _format_sum(current: Expr, nested: Nested) -> str:
     coefficients, constant = current.value
     terms = sorted(zip(coefficients, current.args, strict=True), key=lambda term: -term[0])
-    parts = [(c, ("" if abs(c) == 1 else f"{abs(c)}*") + nested(term, 8)) for c, term in terms]
+    parts = [
+        (c, ("" if abs(c) == 1 else f"{abs(c)}*") + nested(term, 7 if term.op == "product" else 8))
+        for c, term in terms
+    ]
     if constant:
         parts.insert(len(parts) if terms[0][0] > 0 else 0, (constant, str(abs(constant))))
     text = "".join(f" {'-' if sign < 0 else '+'} {part}" for sign, part in parts)
