@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from math import prod
 
 import onnx_ir as ir
 
 from rivloom.errors import Error
+from rivloom.expr import greatest
 from rivloom.frontends.onnx.reader import read_tensor, refusing
 from rivloom.frontends.onnx.registry import call_operator, node_name
 from rivloom.frontends.symbolic import SymbolicBuilder
-from rivloom.graph.ir import Graph, Value
+from rivloom.graph.ir import Graph, TensorType, Value
 from rivloom.graph.passes.dead_code import remove_dead_code
+
+_MOST_ELEMENTS = 1 << 40
+"""Far more than any memory holds, and few enough that index arithmetic cannot overflow."""
 
 
 class Builder(SymbolicBuilder):
@@ -26,15 +31,19 @@ class Builder(SymbolicBuilder):
         self.scope: dict[ir.Value, Value] = {}
 
     def translate(self, graph: ir.Graph, *, name_outputs: bool = True) -> list[Value]:
-        """Append the nodes of `graph`, whose inputs are in scope, and give its outputs."""
+        """Append the nodes of `graph`, whose inputs are in scope, and give its outputs.
+
+        A branch that is inlined leaves the naming of its outputs to the `If` around it.
+        """
         unnamed = set() if name_outputs else set(graph.outputs)
         for node in graph:
             self.node, self.source = node, node_name(node)
             with refusing(f"node {self.source!r} ({node.op_type})"):
                 results = self._translate_node(node)
             for output, result in zip(node.outputs, results, strict=False):
-                keep = output.name and output not in unnamed
-                self.scope[output] = self.name(result, output.name or "") if keep else result
+                if output.name and output not in unnamed:
+                    result = self.name(result, output.name)
+                self.scope[output] = result
         return [self._read(value) for value in graph.outputs]
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
@@ -64,6 +73,8 @@ class Builder(SymbolicBuilder):
     def _translate_node(self, node: ir.Node) -> Sequence[Value]:
         inputs = [None if value is None else self._read(value) for value in node.inputs]
         results = call_operator(self, node, inputs, self.opsets)
+        for result in results:
+            _check_size(result.type)
         for output in node.outputs[len(results) :]:
             if output.uses() or output.is_graph_output():
                 raise Error(f"its output {output.name!r} is not supported")
@@ -75,3 +86,11 @@ class Builder(SymbolicBuilder):
                 raise Error(f"nothing in the model defines {value.name!r}")
             self.scope[value] = read_tensor(value.const_value)
         return self.scope[value]
+
+
+def _check_size(type: TensorType) -> None:
+    extents = [greatest(extent) for extent in type.shape]
+    if min(extents, default=0) < 0:
+        raise Error(f"its result {type} has a negative size")
+    if prod(extents) > _MOST_ELEMENTS:
+        raise Error(f"its result {type} has more than the limit of 2**40 elements")

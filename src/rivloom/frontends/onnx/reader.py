@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,9 @@ from rivloom.expr.dtypes import DTYPES
 from rivloom.frontends.inputs import Declared
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
+
+# Without a handler, onnx-ir's warnings about a damaged model would bury our own message.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 _OTHER_KINDS = (
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras file. Export it to ONNX"),
@@ -67,6 +71,8 @@ def read_model(source: Path | onnx.ModelProto) -> ir.Model:
     if not proto.HasField("graph") or not proto.opset_import:
         raise Error(_DAMAGED)
     model = ir.serde.deserialize_model(proto)
+    if any(isinstance(node.name, bytes) for node in model.graph.all_nodes()):
+        raise Error("a node's name is not valid UTF-8. Copy or export the model again.")
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if model.functions:

@@ -155,18 +155,23 @@ def _power_of_integer(x: Expr, y: Expr) -> Expr:
 
 @operator("Cast")
 def cast_(builder: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
-    return _convert(builder, x, element_type(to))
+    return convert(builder, x, element_type(to))
 
 
 @operator("CastLike")
 def cast_like(
     builder: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = ""
 ) -> Value:
-    return _convert(builder, x, like.dtype)
+    return convert(builder, x, like.dtype)
 
 
-def _convert(builder: Builder, x: Value, dtype: DType) -> Value:
-    """`saturate` and `round_mode` concern only the types that are refused here."""
+def widened(builder: Builder, x: Value) -> Value:
+    """`x` in a type fit for sums, which would soon overflow a narrow float."""
+    return convert(builder, x, F32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+def convert(builder: Builder, x: Value, dtype: DType) -> Value:
+    """Cast's `saturate` and `round_mode` concern only the types that are refused here."""
     if dtype is x.dtype:
         return x
     if dtype.bits < (16 if dtype.is_float else 8):

@@ -128,6 +128,10 @@ def pad(
         before[axis], after[axis] = pads[at], pads[at + len(padded)]
     if any(a < 0 for a in before + after):
         kept = [e + min(a, 0) + min(b, 0) for a, e, b in zip(before, x.shape, after, strict=True)]
+        if mode == "constant" and any(greatest(extent) < 0 for extent in kept):
+            shape = [a + e + b for a, e, b in zip(before, x.shape, after, strict=True)]
+            fill = constant_value or builder.scalar(0, x.dtype)
+            return builder.broadcast(builder.reshape(fill, ()), shape)
         x = builder.slice(x, kept, [max(-a, 0) for a in before], [1] * x.rank)
         before, after = [max(a, 0) for a in before], [max(b, 0) for b in after]
     if not any(before + after):

@@ -43,13 +43,14 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Value:
-    if a.rank != 2 or b.rank != 2:
+    if b.rank != 2 or (a.rank != 2 and builder.opsets[""] < 29):
         raise Error(f"it multiplies matrices, not {a.type} and {b.type}")
     if not a.dtype.is_float and (alpha % 1 or beta % 1):
         raise Error("attributes 'alpha' and 'beta' must be whole numbers for integer matrices")
-    a = builder.transpose(a, (1, 0)) if trans_a else a
+    if trans_a and a.rank > 1:
+        a = builder.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
     b = builder.transpose(b, (1, 0)) if trans_b else b
-    result = _scaled(builder, builder.apply(ops.MatMul(a.dtype), a, b), alpha)
+    result = _scaled(builder, matmul(builder, a, b), alpha)
     if c is None or beta == 0:
         return result
     if broadcast_shapes(c.shape, result.shape) != result.shape:

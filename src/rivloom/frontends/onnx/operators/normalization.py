@@ -7,7 +7,6 @@ from typing import Literal
 
 from rivloom.errors import Error
 from rivloom.expr import (
-    DType,
     cast,
     equal,
     fma,
@@ -21,6 +20,7 @@ from rivloom.frontends.onnx.axes import (
     resolve_axis,
 )
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.operators.reductions import euclidean_norm, mean, sum_of_magnitudes
 from rivloom.frontends.onnx.operators.shapes import flatten
 from rivloom.frontends.onnx.registry import operator
@@ -44,7 +44,7 @@ def batch_normalization(
 ) -> Value:
     if training_mode or any(output.name for output in builder.node.outputs[1:]):
         raise Error("it is in training mode. Export the model for inference.")
-    wide = _statistics_type(x)
+    wide = F64 if x.dtype is F64 else F32
     factor = builder.elementwise(
         lambda s, v: cast(s, wide) / unary("sqrt", cast(v, wide) + epsilon), scale, variance
     )
@@ -58,17 +58,11 @@ def batch_normalization(
     )
 
 
-def _statistics_type(x: Value) -> DType:
-    """A sum of squares would overflow a narrow float."""
-    return F64 if x.dtype is F64 else F32
-
-
 def _standardize(
     builder: Builder, x: Value, axes: Sequence[int], epsilon: float
 ) -> tuple[Value, Value, Value]:
     """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
-    dtype, wide = x.dtype, _statistics_type(x)
-    x = x if dtype is wide else builder.elementwise(lambda a: cast(a, wide), x)
+    dtype, x = x.dtype, widened(builder, x)
     average = mean(builder, x, axes)
     centred = builder.elementwise(lambda a, m: a - m, x, average)
     variance = mean(builder, builder.elementwise(lambda a: a * a, centred), axes)
@@ -93,7 +87,7 @@ def layer_normalization(
         result = builder.elementwise(lambda a, s: a * s, standard, scale)
     else:
         result = builder.elementwise(fma, standard, scale, bias)
-    return [result, *(builder.elementwise(lambda a: cast(a, F32), value) for value in statistics)]
+    return [result, *(convert(builder, value, F32) for value in statistics)]
 
 
 @operator("InstanceNormalization")
@@ -125,8 +119,10 @@ def group_normalization(
 @operator("LpNormalization")
 def lp_normalization(builder: Builder, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     measure = sum_of_magnitudes if p == 1 else euclidean_norm
-    norm = measure(builder, x, [resolve_axis(axis, x.rank)])
-    return builder.elementwise(lambda a, n: select(equal(n, 0), 0, a / n), x, norm)
+    wide = widened(builder, x)
+    norm = measure(builder, wide, [resolve_axis(axis, x.rank)])
+    result = builder.elementwise(lambda a, n: select(equal(n, 0), 0, a / n), wide, norm)
+    return convert(builder, result, x.dtype)
 
 
 @operator("LRN")
@@ -140,15 +136,17 @@ def lrn(
     bias: float = 1.0,
 ) -> Value:
     """Sums over neighbouring channels by pooling, with the channels as a spatial axis."""
+    dtype, x = x.dtype, widened(builder, x)
     squares = builder.elementwise(lambda a: a * a, x)
     across = ops.Window(size, before=(size - 1) // 2, after=size // 2)
     pool = ops.Pool("add", (across, *[ops.Window()] * (x.rank - 2)))
     sums = builder.apply(pool, builder.reshape(squares, (x.shape[0], 1, *x.shape[1:])))
-    return builder.elementwise(
+    result = builder.elementwise(
         lambda a, total: a * unary("exp", unary("log", fma(total, alpha / size, bias)) * -beta),
         x,
         builder.reshape(sums, x.shape),
     )
+    return convert(builder, result, dtype)
 
 
 @operator("Softmax", since=13)

@@ -23,7 +23,7 @@ from rivloom.frontends.onnx.axes import (
     resolve_axis,
 )
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.operators.arithmetic import magnitude
+from rivloom.frontends.onnx.operators.arithmetic import convert, magnitude, widened
 from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph.ir import Value
 
@@ -106,14 +106,15 @@ def reduction(
     noop_with_empty_axes: int = 0,
 ) -> Value:
     reduced = resolve_axes(axes or (() if noop_with_empty_axes else None), x.rank)
-    result = _REDUCTIONS[builder.node.op_type](builder, x, reduced)
+    function = _REDUCTIONS[builder.node.op_type]
+    result = convert(builder, function(builder, widened(builder, x), reduced), x.dtype)
     kept = [extent for axis, extent in enumerate(x.shape) if axis not in reduced]
     return result if keepdims else builder.reshape(result, kept)
 
 
 @operator("GlobalAveragePool")
 def global_average_pool(builder: Builder, x: Value) -> Value:
-    return mean(builder, x, range(2, x.rank))
+    return convert(builder, mean(builder, widened(builder, x), range(2, x.rank)), x.dtype)
 
 
 @operator("GlobalMaxPool")
