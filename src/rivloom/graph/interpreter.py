@@ -128,7 +128,7 @@ def _run_primitive(op: Op, inputs: Sequence[Array], dims: Dims) -> Array:
             return _convolve(op, *inputs)
         case ops.MatMul():
             a, b = (x.astype(op.accumulator.numpy, copy=False) for x in inputs)
-            return np.asarray(a @ b)
+            return np.asarray(a @ b, op.accumulator.numpy)  # NumPy would widen bf16
         case ops.Fused():
             return _run_fused(op, inputs, dims)
     raise NotImplementedError(op)
@@ -204,7 +204,7 @@ def _convolve(op: ops.Conv, x: Array, weights: Array) -> Array:
         spatial = seen.shape[2:]
         matrices = _trailing(weights, tap).reshape(op.groups, filters // op.groups, depth)
         total = total + matrices @ seen.reshape(len(x), op.groups, depth, prod(spatial))
-    return total.reshape(len(x), filters, *spatial)
+    return total.reshape(len(x), filters, *spatial).astype(x.dtype, copy=False)
 
 
 def _run_fused(op: ops.Fused, inputs: Sequence[Array], dims: Dims) -> Array:
