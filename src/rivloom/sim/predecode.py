@@ -49,7 +49,7 @@ def predecode(
     mode_mask |= MODE_VECTOR if instruction.uses_vtype else 0
     fast = has_fast_body(instruction, types) and not is_masked(instruction, values)
     fast = fast and (not any(t.is_float for t in types) or (host_floats and rounding == 0))
-    timing = timing_of(target, instruction, vtype)
+    timing = timing_of(target, instruction, vtype, is_masked(instruction, values))
     sources, results = _dependencies(instruction, types, values, vtype)
     return Operation(
         body=ctypes.cast(getattr(library, body_name(instruction, sew, fast)), ctypes.c_void_p),
@@ -59,6 +59,8 @@ def predecode(
         mode_mask=mode_mask,
         latency=timing.latency,
         occupancy=round(timing.occupancy * TICKS) if timing.pipe else 0,
+        turnaround=round(timing.turnaround * TICKS),
+        unit=list(target.core.units).index(instruction.unit),
         size=instruction.size,
         rounding=rounding,
         is_branch=instruction.is_branch,
@@ -101,5 +103,9 @@ def _dependencies(
     sources = {entry for position in instruction.reads for entry in entries(position)}
     if is_masked(instruction, values):
         sources.add(SCOREBOARD["v"])
+    if instruction.uses_vtype:
+        sources.add(SCOREBOARD["vtype"])
     results = entries(instruction.writes[0]) if instruction.writes else []
+    if instruction.is_vector:  # it also waits for an earlier write to its destination
+        sources.update(results)
     return tuple(sorted(sources)), results

@@ -13,7 +13,7 @@ MODE_VILL = 0x100
 MODE_VECTOR = 0x1FF
 MODE_FRM_SHIFT = 9
 MODE_FRM = 7 << MODE_FRM_SHIFT
-SCOREBOARD = {"x": 0, "f": 32, "v": 64}
+SCOREBOARD = {"x": 0, "f": 32, "v": 64, "vtype": 96}
 
 
 class Stop(IntEnum):
@@ -43,7 +43,7 @@ class Operation(Structure):
         (c_void_p, "body next region"),
         (c_int64 * 6, "operands"),
         (c_uint64, "executions"),
-        (c_uint32, "word mode mode_mask latency occupancy"),
+        (c_uint32, "word mode mode_mask latency occupancy turnaround unit"),
         (c_uint8, "size rounding is_branch pipe first_result result_count source_count"),
         (c_uint8 * 32, "sources"),
     )

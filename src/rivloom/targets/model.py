@@ -53,7 +53,9 @@ class Unit(Table):
     """The hardware that it shares with other units. Without one, every issue slot has a copy."""
     occupancy: Curve = 1
     per_element: float = Field(0, ge=0)
-    """The least latency and occupancy for each element of a full vector."""
+    """The least occupancy for each element of a full vector."""
+    turnaround: float = Field(0, ge=0)
+    """Cycles for each of its beats that it waits when its pipe last served another unit."""
     e8: Override | None = None
     e16: Override | None = None
     e32: Override | None = None
@@ -65,6 +67,8 @@ class Core(Table):
     issue_width: int = Field(ge=1, le=8)
     datapath: int = Field(0, ge=0)
     """Bits of a vector that one beat processes."""
+    masked_occupancy: Curve | None = None
+    """The least occupancy of a masked vector instruction."""
     mispredict_penalty: Cycles = Field(ge=0)
     outstanding_misses: int = Field(ge=1, le=64)
     prefetch_streams: int = Field(0, ge=0, le=32)

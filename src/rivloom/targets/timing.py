@@ -22,10 +22,14 @@ class Timing:
     """Cycles from its issue until an instruction that reads its result may issue."""
     occupancy: float
     """Cycles for which it keeps its pipe busy."""
+    turnaround: float = 0
+    """Cycles for which its pipe must have been idle, if it last served another unit."""
 
 
 @lru_cache(maxsize=1 << 14)
-def timing_of(target: Target, instruction: Instruction, vtype: VType | None) -> Timing:
+def timing_of(
+    target: Target, instruction: Instruction, vtype: VType | None, masked: bool = False
+) -> Timing:
     """The timing under `vtype`. As on the K1, `vl` makes no difference."""
     unit = target.core.units[instruction.unit]
     types = target.instruction_set.types(instruction, vtype.sew if vtype else 8) or ()
@@ -43,12 +47,12 @@ def timing_of(target: Target, instruction: Instruction, vtype: VType | None) -> 
         typed = zip(instruction.operands, types, strict=True)
         width = max((dtype.bits for operand, dtype in typed if operand.kind is Kind.F), default=0)
     override = getattr(unit, f"e{width}", None) or Override()
-    floor = unit.per_element * lanes
-    return Timing(
-        unit.pipe,
-        ceil(max(floor, _at(override.latency or unit.latency, beats))),
-        max(floor, _at(override.occupancy or unit.occupancy, beats)),
-    )
+    occupancy = max(unit.per_element * lanes, _at(override.occupancy or unit.occupancy, beats))
+    if masked and target.core.masked_occupancy:
+        occupancy = max(occupancy, _at(target.core.masked_occupancy, beats))
+    # Nothing chains, so a result is not ready before the pipe has finished with it.
+    latency = max(ceil(_at(override.latency or unit.latency, beats)), int(occupancy))
+    return Timing(unit.pipe, latency, occupancy, unit.turnaround * beats)
 
 
 def _at(curve: Curve, beats: float) -> float:

@@ -16,7 +16,8 @@ enum {
     MAX_PIPES = 16, // pipe 0 stands for none
     MAX_OPERANDS = 6,
     MAX_SOURCES = 32,
-    SCOREBOARD_SIZE = 96, // the x, f and v registers
+    SCOREBOARD_VTYPE = 96, // after the x, f and v registers
+    SCOREBOARD_SIZE = 97,
     OPERATION_BUCKETS = 1 << 14,
     PREDICTOR_ENTRIES = 1 << 12,
 };
@@ -63,7 +64,8 @@ struct Operation {
     uint64_t executions;
     uint32_t word, mode, mode_mask;
     uint32_t latency;
-    uint32_t occupancy; // in ticks
+    uint32_t occupancy, turnaround; // in ticks
+    uint32_t unit;
     uint8_t size, rounding, is_branch, pipe;
     uint8_t first_result, result_count, source_count;
     uint8_t sources[MAX_SOURCES]; // scoreboard entries
@@ -90,6 +92,7 @@ struct Hart {
     uint64_t last_writeback; // results are written in program order
     uint64_t ready[SCOREBOARD_SIZE];
     uint64_t pipe_free[MAX_PIPES]; // in ticks
+    uint32_t pipe_unit[MAX_PIPES]; // which unit each pipe last served
     uint32_t history;
     uint8_t predictor[PREDICTOR_ENTRIES];
 

@@ -62,16 +62,28 @@ static uint64_t transfer_line(MemorySystem *system, uint32_t depth, uint32_t mem
     return write ? done : later(done, line->arrival);
 }
 
-// Brings a line into the first cache, as soon as the oldest miss slot is free.
-static void handle_miss(MemorySystem *system, Line *line, uint32_t memory, uint64_t tag, bool fetch,
-                        uint64_t now) {
-    uint64_t *slot = &system->miss_done[system->next_miss++ % system->h.miss_slots];
-    uint64_t accepted = replace_line(system, 0, line, memory, tag, fetch, later(now, *slot));
-    *slot = later(accepted, line->arrival);
+// The miss slot that comes free first. Lines from different levels arrive out of order.
+static uint64_t *next_slot(MemorySystem *system) {
+    uint64_t *first = system->miss_done;
+    for (uint64_t *slot = first; slot < system->miss_done + system->h.miss_slots; slot++)
+        if (*slot < *first) first = slot;
+    return first;
 }
 
-static uint64_t next_free_slot(const MemorySystem *system) {
-    return system->miss_done[system->next_miss % system->h.miss_slots];
+// Gives a line of the first cache to `tag`. Returns the cycle in which that can begin: fetching it
+// takes a miss slot, and a dirty old content takes a place in the write buffer.
+static uint64_t handle_miss(MemorySystem *system, Line *line, uint32_t memory, uint64_t tag,
+                            bool fetch, uint64_t now) {
+    uint64_t *slot = fetch ? next_slot(system) : 0;
+    uint64_t *place = line->dirty ? &system->write_done[system->oldest_write] : 0;
+    uint64_t start = later(now, later(slot ? *slot : 0, place ? *place : 0));
+    uint64_t accepted = replace_line(system, 0, line, memory, tag, fetch, start);
+    if (slot) *slot = line->arrival;
+    if (place) {
+        *place = accepted;
+        system->oldest_write = (system->oldest_write + 1) % system->h.miss_slots;
+    }
+    return start;
 }
 
 // Follows ascending runs of lines. The longer a run has lasted, the further ahead it fetches.
@@ -91,7 +103,7 @@ static void train_prefetcher(MemorySystem *system, uint32_t memory, uint64_t tag
     stream->expected = tag + 1;
     stream->requested = later(stream->requested, tag);
     stream->last_use = system->clock;
-    while (stream->requested < tag + stream->distance && next_free_slot(system) <= now) {
+    while (stream->requested < tag + stream->distance && *next_slot(system) <= now) {
         Line *line = find_line(system->h.caches, ++stream->requested);
         if (line->tag == stream->requested) continue;
         handle_miss(system, line, memory, stream->requested, true, now);
@@ -109,8 +121,8 @@ static Line *touch_line(MemorySystem *system, uint32_t memory, uint64_t tag, boo
     first->accesses++;
     if (missed) {
         first->misses++;
-        system->blocked = later(system->blocked, next_free_slot(system));
-        handle_miss(system, line, memory, tag, fetch, now);
+        uint64_t start = handle_miss(system, line, memory, tag, fetch, now);
+        system->blocked = later(system->blocked, start);
     }
     line->last_use = ++system->clock;
     if (train && (missed || line->prefetched)) {

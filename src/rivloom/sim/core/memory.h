@@ -1,8 +1,8 @@
 // The timing of caches and memories. It holds no data: that lives in the hart's regions.
 //
 // Caches are write-back, with least-recently-used replacement. A miss does not block the core: it
-// delays the load's result, and takes one of a few miss slots until the line arrives. Each level
-// has one port that reads and writes share.
+// delays the load's result, and takes one of a few miss slots until the line arrives. A dirty line
+// that it displaces waits in a write buffer. Each level has one port that reads and writes share.
 #pragma once
 
 #include <stdbool.h>
@@ -50,8 +50,9 @@ typedef struct {
     uint64_t blocked; // until when the core must wait for a miss slot or a port
     uint64_t clock;   // orders uses, for replacement
     uint64_t store_end;
-    uint32_t next_miss;
     uint64_t miss_done[MAX_MISSES];
+    uint32_t oldest_write;
+    uint64_t write_done[MAX_MISSES]; // a ring, as deep as there are miss slots
     Stream streams[MAX_STREAMS];
     Line *hints[LINE_HINTS]; // where a line of the first cache was last found
 } MemorySystem;

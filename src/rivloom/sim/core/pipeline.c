@@ -34,6 +34,8 @@ static inline uint64_t issue(Hart *hart, const Operation *op) {
     for (int i = 0; i < op->source_count; i++)
         cycle = later(cycle, hart->ready[op->sources[i]]);
     uint64_t pipe_free = hart->pipe_free[op->pipe];
+    if (hart->pipe_unit[op->pipe] != op->unit) pipe_free += op->turnaround;
+    hart->pipe_unit[op->pipe] = op->unit;
     cycle = later(cycle, later(pipe_free / TICKS, hart->memory.blocked));
     cycle = later(cycle + op->latency, hart->last_writeback) - op->latency;
     hart->pipe_free[op->pipe] = later(pipe_free, cycle * TICKS) + op->occupancy;

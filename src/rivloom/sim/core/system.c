@@ -77,6 +77,7 @@ static Word configure_vectors(Hart *hart, UWord requested, UWord vtype) {
     bool legal = vtype <= MODE_VTYPE && lmul_log2 != -4 && sew <= r->elen >> fraction;
     r->mode = (r->mode & MODE_FRM) | (legal ? vtype : MODE_VILL);
     hart->vlmax = legal ? ((uint64_t)r->vlenb << (lmul_log2 + 3)) / sew : 0;
+    hart->ready[SCOREBOARD_VTYPE] = hart->memory.arrival;
     return r->vl = requested < hart->vlmax ? requested : hart->vlmax;
 }
 
