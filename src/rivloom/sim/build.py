@@ -22,11 +22,12 @@ from rivloom.toolchain import host_compiler, run_compiler
 _PACKAGE = Path(__file__).parent.parent
 _CORE = _PACKAGE / "sim" / "core"
 _INPUTS = ("sim/core/*.[ch]", "sim/*.py", "isa/*.py", "expr/*.py")
+_X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
 _FLAGS = (
-    *("-O3", "-g0", "-w", "-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden"),
+    *("-O2", "-g0", "-w", "-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
-    "-fno-stack-protector",
-    "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
+    *("-fno-stack-protector", "-fomit-frame-pointer"),
+    *(_X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else ["-mcpu=native"]),
 )
 
 

@@ -139,7 +139,7 @@ class _Body(CExpressions):
             case Set(target, value):
                 yield self._assign(target, self.text(value))
             case Jump(address):
-                yield f"hart->next_pc = (UWord){self.text(address)};"
+                yield f"jump(hart, {self.text(address)});"
             case Do(call):
                 yield f"{self.leaf(call)};"
             case When(condition, then, otherwise):

@@ -62,9 +62,9 @@ class Machine:
         self._mappings: list[_Mapping] = []
         self._operations: list[tuple[str, Operation]] = []
         self._lines: list[Array] = []
-        self._reads_flags = False
+        self.exact_floats = False
         self._at_breakpoint = False
-        self.vector_registers = np.zeros((32, target.vlen // 8), np.uint8)
+        self.vector_registers = _aligned_zeros(4 * target.vlen).reshape(32, target.vlen // 8)
         self.registers = Registers.from_buffer(self._hart)
         self.registers.v = self.vector_registers.ctypes.data
         self.registers.vlenb, self.registers.elen = target.vlen // 8 if isa.elen else 0, isa.elen
@@ -108,7 +108,7 @@ class Machine:
         assert content.flags.writeable or not writable
         slots = np.zeros((len(content) // 2 + 1, 2), np.uint64) if executable else None
         self._mappings.append(_Mapping(address, content, slots))
-        self._reads_flags |= executable and _may_read_flags(content)
+        self.exact_floats |= executable and _may_read_flags(content)
         slots_at = None if slots is None else slots.ctypes.data
         region = Region(address, len(content), content.ctypes.data, slots_at, writable, memory)
         if not self._library.add_region(self._hart, ctypes.byref(region)) & 1:
@@ -151,7 +151,7 @@ class Machine:
         decoded = decode(self.registers.word, self.target.instruction_set)
         try:
             operation = predecode(
-                decoded, self.registers.mode, self.target, self._library, not self._reads_flags
+                decoded, self.registers.mode, self.target, self._library, not self.exact_floats
             )
         except IllegalInstructionError as error:
             raise self._trap(f"illegal instruction: {error}") from None
@@ -176,6 +176,12 @@ class Machine:
 
     def traffic(self) -> dict[str, Traffic]:
         return {n: Traffic(at.accesses, at.misses, at.bytes) for n, at in self._levels.items()}
+
+
+def _aligned_zeros(size: int) -> Array:
+    """Bytes that start on one of the host's cache lines, so that no wide access straddles two."""
+    padded = np.zeros(size + 64, np.uint8)
+    return padded[-padded.ctypes.data % 64 :][:size]
 
 
 def _may_read_flags(code: Array) -> bool:

@@ -64,10 +64,10 @@ def predecode(
         size=instruction.size,
         rounding=rounding,
         is_branch=instruction.is_branch,
+        is_plain=instruction.size == 4 and not instruction.mentions("jump"),
         pipe=target.core.pipes.index(timing.pipe) + 1 if timing.pipe else 0,
-        first_result=results[0] if results else 0,
+        first_result=results[0] if results else SCOREBOARD["discarded"],
         result_count=len(results),
-        source_count=len(sources),
         sources=sources,
     )
 

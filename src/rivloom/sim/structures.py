@@ -13,7 +13,7 @@ MODE_VILL = 0x100
 MODE_VECTOR = 0x1FF
 MODE_FRM_SHIFT = 9
 MODE_FRM = 7 << MODE_FRM_SHIFT
-SCOREBOARD = {"x": 0, "f": 32, "v": 64, "vtype": 96}
+SCOREBOARD = {"x": 0, "f": 32, "v": 64, "vtype": 96, "discarded": 97}
 
 
 class Stop(IntEnum):
@@ -44,8 +44,8 @@ class Operation(Structure):
         (c_int64 * 6, "operands"),
         (c_uint64, "executions"),
         (c_uint32, "word mode mode_mask latency occupancy turnaround unit"),
-        (c_uint8, "size rounding is_branch pipe first_result result_count source_count"),
-        (c_uint8 * 32, "sources"),
+        (c_uint8, "size rounding is_branch pipe is_plain first_result result_count"),
+        (c_uint8 * 44, "sources"),
     )
 
 

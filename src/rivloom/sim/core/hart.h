@@ -7,17 +7,19 @@
 #define EXPORT __attribute__((visibility("default")))
 #ifdef __clang__
 #define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+#define PLAIN_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)") // too short to gain
 #else
 #define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#define PLAIN_LOOP
 #endif
 
 enum {
     MAX_REGIONS = 16,
     MAX_PIPES = 16, // pipe 0 stands for none
     MAX_OPERANDS = 6,
-    MAX_SOURCES = 32,
+    MAX_SOURCES = 44,      // more than any operation has, so that zeros always follow
     SCOREBOARD_VTYPE = 96, // after the x, f and v registers
-    SCOREBOARD_SIZE = 97,
+    SCOREBOARD_SIZE = 98,  // the last takes the result of an instruction that has none
     OPERATION_BUCKETS = 1 << 14,
     PREDICTOR_ENTRIES = 1 << 12,
 };
@@ -67,9 +69,15 @@ struct Operation {
     uint32_t occupancy, turnaround; // in ticks
     uint32_t unit;
     uint8_t size, rounding, is_branch, pipe;
-    uint8_t first_result, result_count, source_count;
-    uint8_t sources[MAX_SOURCES]; // scoreboard entries
+    uint8_t is_plain; // four bytes long, and never jumps
+    uint8_t first_result, result_count;
+    uint8_t sources[MAX_SOURCES]; // scoreboard entries, then zeros
 };
+
+typedef struct {
+    uint64_t free; // in ticks
+    uint32_t unit; // the one that it last served
+} Pipe;
 
 // The part of the state that the host reads and writes.
 typedef struct {
@@ -87,12 +95,12 @@ struct Hart {
     Registers r;
     uint64_t next_pc, vlmax, mstatus;
     Stop stop;
+    bool jumped; // to next_pc
 
     uint32_t issued;         // instructions issued in the current cycle
     uint64_t last_writeback; // results are written in program order
     uint64_t ready[SCOREBOARD_SIZE];
-    uint64_t pipe_free[MAX_PIPES]; // in ticks
-    uint32_t pipe_unit[MAX_PIPES]; // which unit each pipe last served
+    Pipe pipes[MAX_PIPES];
     uint32_t history;
     uint8_t predictor[PREDICTOR_ENTRIES];
 
@@ -107,14 +115,15 @@ static inline bool region_holds(const Region *region, uint64_t address, uint64_t
     return address - region->base < region->size && size <= region->base + region->size - address;
 }
 
-static const Region *find_region(const Hart *hart, uint64_t address, uint64_t size) {
+static NOINLINE const Region *find_region(const Hart *hart, uint64_t address, uint64_t size) {
     for (uint32_t i = 0; i < hart->region_count; i++)
         if (region_holds(&hart->regions[i], address, size)) return &hart->regions[i];
     return 0;
 }
 
 // The host's copy of some simulated bytes, with the access timed. Null if it traps.
-static inline uint8_t *access(Hart *hart, Operation *op, UWord address, uint64_t size, bool write) {
+static NOINLINE uint8_t *access(Hart *hart, Operation *op, UWord address, uint64_t size,
+                                bool write) {
     const Region *region = op->region;
     if (!region || !region_holds(region, address, size))
         op->region = region = find_region(hart, address, size);
@@ -127,24 +136,39 @@ static inline uint8_t *access(Hart *hart, Operation *op, UWord address, uint64_t
     return region->bytes + (address - region->base);
 }
 
+// As `access`, for up to eight bytes. Most stay in their operation's region and hit in the cache.
+static INLINE uint8_t *access_element(Hart *hart, Operation *op, UWord address, int size,
+                                      bool write) {
+    const Region *region = op->region;
+    if (RARELY(!region || !region_holds(region, address, size) || (write && !region->writable) ||
+               !time_hit(&hart->memory, address, size, write, hart->r.cycle))) {
+        uint8_t *bytes = access(hart, op, address, size, write);
+        return bytes ? bytes : hart->sink;
+    }
+    return region->bytes + (address - region->base);
+}
+
 static inline uint64_t load_element(Hart *hart, Operation *op, UWord address, int size) {
-    const uint8_t *bytes = access(hart, op, address, size, false);
     uint64_t value = 0;
-    __builtin_memcpy(&value, bytes ? bytes : hart->sink, size);
+    __builtin_memcpy(&value, access_element(hart, op, address, size, false), size);
     return value;
 }
 
 static inline void store_element(Hart *hart, Operation *op, UWord address, int size,
                                  uint64_t value) {
-    uint8_t *bytes = access(hart, op, address, size, true);
-    __builtin_memcpy(bytes ? bytes : hart->sink, &value, size);
+    __builtin_memcpy(access_element(hart, op, address, size, true), &value, size);
 }
 
 // A whole unit-stride access at once.
-static void move_block(Hart *hart, Operation *op, UWord address, uint64_t size, bool write,
-                       uint8_t *registers) {
+static inline void move_block(Hart *hart, Operation *op, UWord address, uint64_t size, bool write,
+                              uint8_t *registers) {
     uint8_t *bytes = size ? access(hart, op, address, size, write) : 0;
     if (bytes) __builtin_memcpy(write ? bytes : registers, write ? registers : bytes, size);
+}
+
+static inline void jump(Hart *hart, UWord address) {
+    hart->next_pc = address;
+    hart->jumped = true;
 }
 
 static inline bool mask_bit(const uint8_t *mask, uint64_t lane) {

@@ -3,7 +3,7 @@
 // Queues a transfer at a level's port. Returns the cycle in which the level starts on it.
 static uint64_t use_port(Level *level, uint64_t size, uint64_t now) {
     uint64_t start = later(level->port_free, now * TICKS);
-    level->port_free = start + (uint64_t)(size * level->ticks_per_byte);
+    level->port_free = start + (int64_t)((int64_t)size * level->ticks_per_byte);
     level->bytes += size;
     return start / TICKS;
 }
@@ -72,8 +72,8 @@ static uint64_t *next_slot(MemorySystem *system) {
 
 // Gives a line of the first cache to `tag`. Returns the cycle in which that can begin: fetching it
 // takes a miss slot, and a dirty old content takes a place in the write buffer.
-static uint64_t handle_miss(MemorySystem *system, Line *line, uint32_t memory, uint64_t tag,
-                            bool fetch, uint64_t now) {
+static NOINLINE uint64_t handle_miss(MemorySystem *system, Line *line, uint32_t memory,
+                                     uint64_t tag, bool fetch, uint64_t now) {
     uint64_t *slot = fetch ? next_slot(system) : 0;
     uint64_t *place = line->dirty ? &system->write_done[system->oldest_write] : 0;
     uint64_t start = later(now, later(slot ? *slot : 0, place ? *place : 0));
@@ -87,7 +87,8 @@ static uint64_t handle_miss(MemorySystem *system, Line *line, uint32_t memory, u
 }
 
 // Follows ascending runs of lines. The longer a run has lasted, the further ahead it fetches.
-static void train_prefetcher(MemorySystem *system, uint32_t memory, uint64_t tag, uint64_t now) {
+static NOINLINE void train_prefetcher(MemorySystem *system, uint32_t memory, uint64_t tag,
+                                      uint64_t now) {
     if (!system->h.stream_count) return;
     Stream *stream = system->streams;
     for (Stream *other = stream; other < system->streams + system->h.stream_count; other++)
@@ -112,8 +113,8 @@ static void train_prefetcher(MemorySystem *system, uint32_t memory, uint64_t tag
 }
 
 // One line of a load, a store or a software prefetch, in the first cache.
-static Line *touch_line(MemorySystem *system, uint32_t memory, uint64_t tag, bool fetch, bool train,
-                        uint64_t now) {
+static INLINE Line *touch_line(MemorySystem *system, uint32_t memory, uint64_t tag, bool fetch,
+                               bool train, uint64_t now) {
     Level *first = system->h.caches;
     Line **hint = &system->hints[tag % LINE_HINTS];
     Line *line = *hint && (*hint)->tag == tag ? *hint : find_line(first, tag);
@@ -132,8 +133,8 @@ static Line *touch_line(MemorySystem *system, uint32_t memory, uint64_t tag, boo
     return *hint = line;
 }
 
-static void time_any_access(MemorySystem *system, uint32_t memory, uint64_t address, uint64_t size,
-                            bool write, uint64_t now) {
+static inline void time_access(MemorySystem *system, uint32_t memory, uint64_t address,
+                               uint64_t size, bool write, uint64_t now) {
     bool cached = system->h.cache_count;
     Level *first = cached ? system->h.caches : &system->h.memories[memory];
     uint64_t arrival = now + first->latency;

@@ -8,6 +8,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define RARELY(condition) __builtin_expect(condition, 0)
+
 enum {
     TICKS = 64, // to a cycle, so that occupancies and bandwidths need not be whole numbers
     MAX_CACHES = 4,
@@ -57,24 +61,31 @@ typedef struct {
     Line *hints[LINE_HINTS]; // where a line of the first cache was last found
 } MemorySystem;
 
-static inline uint64_t later(uint64_t a, uint64_t b) { return a > b ? a : b; }
+// Signed, so that a time before the start compares rightly. It is also quicker on x86.
+static inline uint64_t later(int64_t a, int64_t b) { return a > b ? a : b; }
 
-static void time_any_access(MemorySystem *system, uint32_t memory, uint64_t address, uint64_t size,
-                            bool write, uint64_t now);
-
-// Times an access that issues in cycle `now`. A scalar load that hits needs no more than this.
+// Times an access that issues in cycle `now`.
 static inline void time_access(MemorySystem *system, uint32_t memory, uint64_t address,
-                               uint64_t size, bool write, uint64_t now) {
+                               uint64_t size, bool write, uint64_t now);
+
+// A short cut through `time_access`, for a scalar in one line that the first cache is known to
+// hold. Returns whether it applied.
+static INLINE bool time_hit(MemorySystem *system, uint64_t address, int size, bool write,
+                            uint64_t now) {
     uint64_t tag = (address >> system->h.line_shift) + 1;
     Line *line = system->hints[tag % LINE_HINTS];
-    if (size > 8 || write || !line || line->tag != tag || line->prefetched ||
-        tag != ((address + size - 1) >> system->h.line_shift) + 1) {
-        time_any_access(system, memory, address, size, write, now);
-        return;
-    }
+    if (RARELY(!line || line->tag != tag || line->prefetched ||
+               tag != ((address + size - 1) >> system->h.line_shift) + 1))
+        return false;
     Level *first = system->h.caches;
     first->accesses++;
     first->bytes += size;
     line->last_use = ++system->clock;
-    system->arrival = later(system->arrival, later(line->arrival, now + first->latency));
+    if (write) {
+        line->dirty = true;
+        system->store_end = address + size;
+    } else {
+        system->arrival = later(system->arrival, later(line->arrival, now + first->latency));
+    }
+    return true;
 }

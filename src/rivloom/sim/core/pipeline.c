@@ -10,7 +10,7 @@ static inline bool suits(const Operation *op, uint32_t mode) {
 }
 
 // The slow path of fetch: finds the operation at pc, or stops so that the host can decode it.
-static Operation *fetch(Hart *hart, const Region *code, bool resuming) {
+static NOINLINE Operation *fetch(Hart *hart, const Region *code, bool resuming) {
     uint64_t offset = hart->r.pc - code->base;
     Slot *slot = &code->slots[offset / 2];
     uint64_t size = (code->bytes[offset] & 3) == 3 ? 4 : 2;
@@ -27,21 +27,46 @@ static Operation *fetch(Hart *hart, const Region *code, bool resuming) {
     return op;
 }
 
+// The cycle from which all of `op`'s sources are ready. Unused places name x0, which always is.
+static inline uint64_t sources_ready(const Hart *hart, const Operation *op) {
+    const uint64_t *ready = hart->ready;
+    const uint8_t *source = op->sources;
+    uint64_t cycle = later(ready[source[0]], ready[source[1]]);
+    PLAIN_LOOP
+    for (source += 2; *source; source += 4)
+        cycle = later(cycle, later(later(ready[source[0]], ready[source[1]]),
+                                   later(ready[source[2]], ready[source[3]])));
+    return cycle;
+}
+
+// Takes `op`'s pipe at the first chance from `cycle` on, and returns when that is.
+static inline uint64_t take_pipe(Hart *hart, const Operation *op, uint64_t cycle) {
+    Pipe *pipe = &hart->pipes[op->pipe];
+    uint64_t free = pipe->free + (pipe->unit == op->unit ? 0 : op->turnaround);
+    uint64_t start = later(free, cycle * TICKS);
+    *pipe = (Pipe){start + op->occupancy, op->unit};
+    return start / TICKS;
+}
+
 // Advances to the cycle in which `op` issues: its sources are ready, its pipe and an issue slot
 // are free, and its result will not be written before an earlier instruction's.
-static inline uint64_t issue(Hart *hart, const Operation *op) {
-    uint64_t cycle = hart->r.cycle + (hart->issued >= hart->r.issue_width);
-    for (int i = 0; i < op->source_count; i++)
-        cycle = later(cycle, hart->ready[op->sources[i]]);
-    uint64_t pipe_free = hart->pipe_free[op->pipe];
-    if (hart->pipe_unit[op->pipe] != op->unit) pipe_free += op->turnaround;
-    hart->pipe_unit[op->pipe] = op->unit;
-    cycle = later(cycle, later(pipe_free / TICKS, hart->memory.blocked));
-    cycle = later(cycle + op->latency, hart->last_writeback) - op->latency;
-    hart->pipe_free[op->pipe] = later(pipe_free, cycle * TICKS) + op->occupancy;
-    hart->last_writeback = hart->memory.arrival = cycle + op->latency;
-    hart->issued = cycle == hart->r.cycle ? hart->issued + 1 : 1;
-    return hart->r.cycle = cycle;
+static inline void issue(Hart *hart, const Operation *op) {
+    uint64_t previous = hart->r.cycle, latency = op->latency;
+    uint64_t cycle = later(previous + (hart->issued >= hart->r.issue_width), hart->memory.blocked);
+    cycle = later(later(cycle, hart->last_writeback - latency), sources_ready(hart, op));
+    if (op->pipe) cycle = take_pipe(hart, op, cycle);
+    hart->last_writeback = hart->memory.arrival = cycle + latency;
+    hart->issued = cycle == previous ? hart->issued + 1 : 1;
+    hart->r.cycle = cycle;
+}
+
+// Marks when `op`'s results can be read, which for a load is known only once it has run.
+static inline void write_back(Hart *hart, const Operation *op) {
+    uint64_t *ready = &hart->ready[op->first_result], arrival = hart->memory.arrival;
+    *ready = arrival;
+    PLAIN_LOOP
+    for (int i = 1; i < op->result_count; i++)
+        ready[i] = arrival;
 }
 
 // Two-bit counters, chosen by the branch's address and the outcomes before it.
@@ -53,33 +78,46 @@ static inline bool predict(Hart *hart, uint64_t pc, bool taken) {
     return right;
 }
 
-static inline void execute(Hart *hart, Operation *op) {
-    uint64_t pc = hart->r.pc, cycle = issue(hart, op);
-    hart->next_pc = pc + op->size;
-    op->body(hart, op);
-    if (hart->stop >= STOP_BAD_FETCH) return;
-    hart->r.x[0] = 0;
-    for (int i = 0; i < op->result_count; i++)
-        hart->ready[op->first_result + i] = hart->memory.arrival;
-    if (op->is_branch && !predict(hart, pc, hart->next_pc != pc + op->size))
-        hart->memory.blocked = later(hart->memory.blocked, cycle + 1 + hart->r.mispredict_penalty);
-    op->executions++;
-    hart->r.instructions++;
-    hart->r.pc = hart->next_pc;
+// The address of the instruction after `op`. If it was mispredicted, the core waits.
+static inline uint64_t follow(Hart *hart, const Operation *op, uint64_t pc) {
+    uint64_t next = hart->jumped ? hart->next_pc : pc + op->size;
+    hart->jumped = false;
+    if (op->is_branch && !predict(hart, pc, next != pc + op->size)) {
+        uint64_t refilled = hart->r.cycle + 1 + hart->r.mispredict_penalty;
+        hart->memory.blocked = later(hart->memory.blocked, refilled);
+    }
+    return next;
+}
+
+// The hot loop. It runs until a stop, until `limit`, or until the program leaves `code`.
+static void run_region(Hart *hart, const Region *code, uint64_t limit, bool resuming) {
+    const Slot *slots = code->slots;
+    const uint64_t base = code->base, size = code->size;
+    uint64_t pc = hart->r.pc;
+    Operation *op = fetch(hart, code, resuming);
+    while (op) {
+        issue(hart, op);
+        op->body(hart, op);
+        hart->r.x[0] = 0;
+        if (RARELY(hart->stop >= STOP_BAD_FETCH)) return;
+        write_back(hart, op);
+        op->executions++;
+        // The constant lets the host look up the next instruction without waiting for this one.
+        hart->r.pc = pc = RARELY(!op->is_plain) ? follow(hart, op, pc) : pc + 4;
+        if (RARELY(++hart->r.instructions >= limit || hart->stop || pc - base >= size)) return;
+        op = slots[(pc - base) / 2].operation;
+        if (RARELY(!op || !suits(op, hart->r.mode))) op = fetch(hart, code, false);
+    }
 }
 
 // Runs until something needs the host, or `limit` instructions have retired in all. With
 // `resuming`, a breakpoint at the first instruction is passed over.
 EXPORT Stop run(Hart *hart, uint64_t limit, bool resuming) {
-    const Region *code = 0;
     for (hart->stop = STOP_NONE; !hart->stop; resuming = false) {
         if (hart->r.instructions >= limit) return STOP_LIMIT;
-        uint64_t pc = hart->r.pc;
-        if (!code || pc - code->base >= code->size) code = find_region(hart, pc, 2);
+        const Region *code = find_region(hart, hart->r.pc, 2);
         if (!code || !code->slots) return STOP_BAD_FETCH;
-        Operation *op = code->slots[(pc - code->base) / 2].operation;
-        if (!op || !suits(op, hart->r.mode)) op = fetch(hart, code, resuming);
-        if (op) execute(hart, op);
+        run_region(hart, code, limit, resuming);
     }
     return hart->stop;
 }
