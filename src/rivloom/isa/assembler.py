@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from rivloom.errors import Error, suggestion
+from rivloom.isa.description import read_description
 from rivloom.isa.instruction import Instruction, Kind
 from rivloom.isa.instruction_set import InstructionSet
 from rivloom.isa.registers import REGISTER_NUMBERS
@@ -23,6 +24,13 @@ _LABEL = re.compile(r"\s*([A-Za-z_.$][\w.$]*):")
 _OPPOSITE = {"beq": "bne", "blt": "bge", "bltu": "bgeu"}
 _OPPOSITE |= {opposite: branch for branch, opposite in _OPPOSITE.items()}
 _RA = REGISTER_NUMBERS["ra"][1]
+_RAW_WORD = """
+@instruction(".insn {size}, {word}", "word[{top}:0]", unit="",
+             each=table("size top", (2, 15), (4, 31)))
+def raw(word: UImm): pass
+"""
+_RAW_WORDS = read_description([("", _RAW_WORD)]).instructions
+"""How the disassembler writes what is no instruction of the target's."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,11 @@ def _parse_statement(text: str, isa: InstructionSet) -> Iterator[Item]:
         yield from _load_immediate(found["rd"], parse_integer(found["value"]), isa)
         return
     instruction = isa.instructions.get(mnemonic)
-    if instruction and (arguments := parse_operands(instruction, operands)) is not None:
-        yield Line(instruction, arguments)
-        return
+    for form in _RAW_WORDS if mnemonic == ".insn" else filter(None, [instruction]):
+        if (arguments := parse_operands(form, operands)) is not None:
+            form.encode([0 if isinstance(a, str) else a for a in arguments])  # while it has a line
+            yield Line(form, arguments)
+            return
     for alias in isa.description.aliases:
         name, _, syntax = alias.spelling.partition(" ")
         if name == mnemonic and (found := template_pattern(syntax).fullmatch(_tight(operands))):
@@ -115,6 +125,8 @@ def immediate_steps(value: int, xlen: int) -> list[tuple[str, int]]:
 
 
 def _load_immediate(register: str, value: int, isa: InstructionSet) -> Iterator[Item]:
+    if not -(1 << isa.xlen - 1) <= value < 1 << isa.xlen:
+        raise Error(f"{value:#x} does not fit in {isa.xlen} bits")
     source = "zero"
     for mnemonic, immediate in immediate_steps(value, isa.xlen):
         operands = (

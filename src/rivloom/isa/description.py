@@ -25,7 +25,7 @@ Row = dict[str, ast.expr]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _KINDS = {kind.value: kind for kind in Kind}
-_OPTIONS = ("unit", "each", "needs", "disjoint")
+_OPTIONS = ("unit", "each", "needs", "disjoint", "exact")
 
 
 @dataclass(frozen=True)
@@ -156,11 +156,16 @@ class _Reader:
                 operands,
                 unit=_text(row["unit"], row),
                 needs=self._extension | _words(_text(row.get("needs", ast.Constant("")), row)),
-                disjoint="disjoint" in row and bool(ast.literal_eval(row["disjoint"])),
+                disjoint=_flag(row, "disjoint"),
+                exact=_flag(row, "exact"),
                 file=self._file,
                 definition=definition,
                 scope=scope,
             )
+
+
+def _flag(row: Row, option: str) -> bool:
+    return option in row and bool(ast.literal_eval(row[option]))
 
 
 def _joined(first: Row, second: Row) -> Row:

@@ -50,9 +50,10 @@ _STATE = {
     "vlmax": expr.var("vlmax", interval=(0, 65536)),
     "vlenb": expr.var("vlenb", interval=(4, 8192)),
 }
+_FAULTS = (MalformedError, ArithmeticError, ValueError, TypeError, AttributeError, RecursionError)
 
 
-class _NoSuchTypeError(Exception):
+class _NoSuchTypeError(ValueError):
     """The record asks for a type, such as an 8-bit `Float`, that does not exist."""
 
 
@@ -60,11 +61,11 @@ class _NoSuchTypeError(Exception):
 def operand_types(instruction: Instruction, xlen: int, sew: int) -> tuple[DType, ...] | None:
     """Each operand's type, or None if the instruction has no form for this element width."""
     elaborator = _Elaborator(instruction, xlen, sew)
-    try:
-        with elaborator.at(instruction.definition):
+    with elaborator.at(instruction.definition):
+        try:
             types = tuple(map(elaborator.type_of, instruction.operands))
-    except _NoSuchTypeError:
-        return None
+        except _NoSuchTypeError:
+            return None
     return types if all(dtype.bits <= 64 for dtype in types) else None
 
 
@@ -85,7 +86,7 @@ def behaviour_of(instruction: Instruction, xlen: int, sew: int) -> Behaviour:
 
 def _named_type(prefix: str, bits: int) -> DType:
     if bits < 8 or f"{prefix}{bits}" not in DTYPES:
-        raise _NoSuchTypeError
+        raise _NoSuchTypeError(f"there is no type {prefix}{bits}")
     return DTYPES[f"{prefix}{bits}"]
 
 
@@ -151,7 +152,7 @@ class _Elaborator:
     def at(self, source: ast.stmt) -> Iterator[None]:
         try:
             yield
-        except (MalformedError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        except _FAULTS as error:
             where = f"{self._instruction.file}:{source.lineno}: {self._instruction.mnemonic}"
             raise DescriptionError(f"{where}: {error}") from None
 
@@ -181,7 +182,9 @@ class _Elaborator:
                 effect = self._assignment(target, result, names, in_lanes)
             case ast.Expr(ast.Call() as call):
                 called = self.value(call, names)
-                effect = Do(called) if isinstance(called, Expr) else called
+                effect = Do(called) if isinstance(called, Expr) and called.op == "call" else called
+                if not isinstance(effect, Do | Set | Jump):
+                    raise ValueError(f"`{ast.unparse(call)[:40]}` has no effect")
             case ast.If(test, body, otherwise):
                 condition = self.value(test, names)
                 if not isinstance(condition, Expr):
@@ -204,6 +207,8 @@ class _Elaborator:
     def _assignment(
         self, source: ast.expr, value: Any, names: Names, in_lanes: bool
     ) -> Statement | None:
+        if isinstance(source, ast.Name) and source.id in (*_STATE, "pc", "next_pc"):
+            raise ValueError(f"cannot assign to {source.id}")
         if isinstance(source, ast.Name) and source.id not in names:
             if not isinstance(value, Expr) or (value.varying and not in_lanes):
                 names[source.id] = value

@@ -72,6 +72,8 @@ class Instruction:
     """The extensions, and perhaps `rv32` or `rv64`, that a target must have."""
     disjoint: bool
     """Whether its destination must not overlap any vector source."""
+    exact: bool
+    """Whether it never rounds. Assemblers then read a missing rounding mode as `rne`, not `dyn`."""
     file: str
     definition: ast.FunctionDef = field(repr=False)
     scope: Scope = field(repr=False)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 from rivloom.expr import DType
 from rivloom.expr.dtypes import BOOL
@@ -30,6 +31,9 @@ class Group:
 
     def overlaps(self, other: Group) -> bool:
         return self.first in other.registers or other.first in self.registers
+
+
+_MASK = Group(0, 1, 1)
 
 
 def group_of(operand: Operand, dtype: DType, register: int, vtype: VType | None) -> Group:
@@ -95,6 +99,10 @@ def vector_problem(
                 instruction.disjoint or not _may_overlap(destination, groups[read])
             ):
                 return f"its destination overlaps the source v{groups[read].first}"
+    sources = [groups[position] for position in instruction.reads if position in groups]
+    for one, other in combinations(sources + [_MASK] * is_masked(instruction, values), 2):
+        if one.overlaps(other) and one.element_bits != other.element_bits:
+            return f"it reads v{max(one.first, other.first)} at two element widths"
     return None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from rivloom.errors import Error
-from rivloom.isa.instruction import REGISTER_KINDS, Instruction, Kind
+from rivloom.isa.instruction import REGISTER_KINDS, Instruction, Kind, Operand
 from rivloom.isa.registers import CSRS, REGISTER_NAMES, REGISTER_NUMBERS, ROUNDING_MODES, VType
 
 Argument = int | str
@@ -49,6 +49,9 @@ def format_instruction(instruction: Instruction, values: Sequence[Argument]) -> 
         operand.name: format_operand(operand.kind, value)
         for operand, value in zip(instruction.operands, values, strict=True)
     }
+    if instruction.exact and (at := instruction.position_of(Kind.ROUNDING)) is not None:
+        name = instruction.operands[at].name
+        spelt[name] = {", rne": "", "": ", dyn"}.get(spelt[name], spelt[name])
     return f"{instruction.mnemonic} {instruction.syntax.format_map(spelt)}".rstrip()
 
 
@@ -69,11 +72,17 @@ def parse_operands(instruction: Instruction, text: str) -> tuple[Argument, ...] 
     if found is None:
         return None
     return tuple(
-        _parse_operand(operand.kind, found[operand.name])
+        _parse_operand(operand.kind, found[operand.name] or _when_omitted(instruction, operand))
         if operand.field.pieces
         else operand.field.bias
         for operand in instruction.operands
     )
+
+
+def _when_omitted(instruction: Instruction, operand: Operand) -> str:
+    if operand.kind is Kind.ROUNDING and instruction.exact:
+        return ",rne"
+    return "0" if f"{{{operand.name}}}(" in instruction.syntax else ""
 
 
 def _parse_operand(kind: Kind, text: str) -> Argument:
@@ -84,9 +93,11 @@ def _parse_operand(kind: Kind, text: str) -> Argument:
         return number
     if (named := _NAMED.get(kind, {}).get(text.replace(",", ", "))) is not None:
         return named
-    if kind is Kind.OFFSET and not re.fullmatch(r"\.?[-+]?(\d\w*)?", text):
-        return text
-    return parse_integer(text.removeprefix(".") or "0")
+    if kind is not Kind.OFFSET or not text:
+        return parse_integer(text.removeprefix(","))
+    if re.fullmatch(r"\.?[-+]?(\d\w*)?", text):
+        return parse_integer(text.removeprefix(".") or "0")
+    return text
 
 
 def parse_integer(text: str) -> int:
