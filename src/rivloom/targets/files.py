@@ -16,6 +16,7 @@ from rivloom.targets.model import FORMAT_VERSION, Target
 DEFAULT_TARGET = "spacemit-k1"
 
 _FOLDER = Path(__file__).parent / "builtin"
+_TEXT_FIELDS = ("name", "summary")
 Content = dict[str, Any]
 
 
@@ -26,11 +27,14 @@ def built_in_targets() -> list[str]:
 def load_target(
     source: str | Path = DEFAULT_TARGET, settings: Mapping[str, object] | None = None
 ) -> Target:
-    """A built-in target by name, or a file. `settings` override fields by their dotted keys."""
+    """A built-in target by name, or a file. `settings` override fields by their dotted keys.
+
+    A value may be text from a command line, which is read as TOML if it can be.
+    """
     path = _locate(source, Path())
     content = _read(path, ())
     for key, value in (settings or {}).items():
-        override: Any = value
+        override: Any = value if key in _TEXT_FIELDS else _from_text(value)
         for part in reversed(key.split(".")):
             override = {part: override}
         content = _merged(content, override)
@@ -40,9 +44,19 @@ def load_target(
         problem = error.errors()[0]
         key = ".".join(str(part) for part in problem["loc"] if "constrained" not in str(part))
         message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing" and key.startswith("memory."):
+            name = str(problem["loc"][1])
+            message += f". {suggestion(name, content['memory'].keys() - {name})}"
         raise Error(f"target {source}: {key}{': ' if key else ''}{message}") from None
     except Error as error:
         raise Error(f"target {source}: {error}") from None
+
+
+def _from_text(value: object) -> object:
+    try:
+        return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def target_text(target: Target) -> str:

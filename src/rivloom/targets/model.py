@@ -104,6 +104,8 @@ class Memory(Table):
             raise ValueError(
                 "a cache's line must be a power of two, and ways x line divide its size"
             )
+        elif self.size > 1 << 30:
+            raise ValueError("a cache holds at most 1 GiB")
         return self
 
 
@@ -126,6 +128,9 @@ class Target(Table):
         for instruction in self.instruction_set.instructions.values():
             if instruction.unit not in self.core.units:
                 raise ValueError(f"{instruction} needs a timing in core.units.{instruction.unit}")
+        used = {instruction.unit for instruction in self.instruction_set.description.instructions}
+        for name in sorted(self.core.units.keys() - used):
+            raise ValueError(f"no instruction uses core.units.{name}. {suggestion(name, used)}")
         if len(self.core.pipes) > MAX_PIPES:
             raise ValueError(f"core.units name more than {MAX_PIPES} pipes")
         return self
@@ -175,6 +180,11 @@ class Target(Table):
             n: range(m.base, m.base + m.size) for n, m in self.memory.items() if m.base is not None
         }
         return dict(sorted(spans.items(), key=lambda item: item[1].start))
+
+    @cached_property
+    def timings(self) -> dict[Any, Any]:
+        """What `timing_of` has worked out. A cache keyed by targets would compare them in full."""
+        return {}
 
     def home_of(self, content: Content) -> str:
         """The name of the memory that holds the code, the weights or the data."""

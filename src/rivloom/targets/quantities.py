@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer
 
-_QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*)\s*(\S*)\s*")
+_QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[-+]?\d+)?)\s*(\S*)\s*")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Measure:
         for unit, scale in reversed(list(self.scales.items())):
             if value >= scale and round(value / scale, 2) * scale == value:
                 return f"{value / scale:.15g} {unit}"
-        return f"{value:.15g} {next(iter(self.scales))}"
+        return f"{repr(value).removesuffix('.0')} {next(iter(self.scales))}"
 
 
 BYTES = Measure({"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}, "32 KiB")

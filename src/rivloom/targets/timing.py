@@ -4,7 +4,6 @@ models all ask here."""
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from math import ceil, log2
 
 from rivloom.isa.instruction import Instruction, Kind
@@ -26,11 +25,17 @@ class Timing:
     """Cycles for which its pipe must have been idle, if it last served another unit."""
 
 
-@lru_cache(maxsize=1 << 14)
 def timing_of(
     target: Target, instruction: Instruction, vtype: VType | None, masked: bool = False
 ) -> Timing:
     """The timing under `vtype`. As on the K1, `vl` makes no difference."""
+    known: dict[object, Timing] = target.timings
+    if (key := (instruction, vtype, masked)) not in known:
+        known[key] = _timing(target, *key)
+    return known[key]
+
+
+def _timing(target: Target, instruction: Instruction, vtype: VType | None, masked: bool) -> Timing:
     unit = target.core.units[instruction.unit]
     types = target.instruction_set.types(instruction, vtype.sew if vtype else 8) or ()
     beats, lanes = 1.0, 1
