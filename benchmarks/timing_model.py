@@ -1,6 +1,6 @@
 """Checks the simulator's timing of `spacemit-k1` against a real K1 and against llvm-mca.
 
-    python benchmarks/timing_model.py [--data FOLDER] [--all]
+    python benchmarks/timing_model.py [--data FOLDER] [--all] [--speed]
 
 FOLDER holds `vector-throughput.csv` and `memcpy.csv`, which Olaf Bernstein measured with rvv-bench.
 Every simulated figure comes from running machine code. The status is 1 on a miss that
@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 
@@ -225,6 +226,19 @@ def _gemm_step(rows: int, lmul: int) -> str:
         addi a0, a0, {4 * rows}; bne a0, a2, step"""
 
 
+def _pipelined_gemm_steps() -> str:
+    """Two steps of 6 x m4, each loading the other's operands between its pairs of products."""
+    lines = []
+    for now, then in ((0, 1), (1, 0)):
+        lines.append(f"vle32.v v{24 + 4 * then}, (a{1 + then})")
+        for pair in (0, 2, 4):
+            rows = pair, pair + 1
+            lines += [f"vfmacc.vf v{4 * r}, f{6 * now + r}, v{24 + 4 * now}" for r in rows]
+            lines += [f"flw f{6 * then + r}, {24 * then + 4 * r}(a0)" for r in rows]
+    advance = "addi a0, a0, 48; addi a1, a1, 256; addi a2, a2, 256"
+    return f"step: {'; '.join(lines)}; {advance}; bne a0, a3, step"
+
+
 def _strip_mined(lmul: str, work: str) -> str:
     return f"""strip: vsetvli t0, a2, e32, {lmul}, ta, ma; vle32.v v8, (a0); {work}
         slli t1, t0, 2; add a0, a0, t1; add a1, a1, t1; sub a2, a2, t0; bnez a2, strip"""
@@ -245,6 +259,12 @@ _STRIP_WORK = {
     "sum": "vfredusum.vs v1, v8, v1",
     "row maximum": "vfmv.s.f v1, ft0; vfredmax.vs v1, v8, v1; vfmv.f.s ft1, v1; fsw ft1, 0(a1)",
 }
+_DISPUTED_WORK = {
+    "integer adds": "vadd.vx v8, v8, a3; vsub.vv v8, v8, v16; vse32.v v8, (a1)",
+    "integer products": "vmul.vx v8, v8, a3; vmacc.vv v24, v8, v16",
+    "divide by a scalar": "vfdiv.vf v8, v8, ft0; vse32.v v8, (a1)",
+}
+"""Loops of instructions for which llvm-mca contradicts the K1's measured throughput."""
 _SCALAR_WORK = {
     "byte copy": "lbu t0, 0(a0); sb t0, 0(a1)",
     "integer hash": "lw t0, 0(a0); xor t1, t1, t0; mulw t1, t1, t2; srli t3, t1, 7; add t1, t1, t3",
@@ -259,6 +279,7 @@ def sample_loops() -> Iterator[tuple[str, VType | None, str]]:
     for rows, lmul in [(1, 4), (4, 1), (8, 1), (4, 2), (14, 2), (4, 4), (7, 4), (3, 8)]:
         vtype = VType(32, LMULS[f"m{lmul}"])
         yield _gemm_step(rows, lmul), vtype, f"GEMM step, {rows} x m{lmul}"
+    yield _pipelined_gemm_steps(), VType(32, 2), "GEMM, two pipelined steps of 6 x m4"
     for lmul in ("m1", "m2", "m4", "m8"):
         yield copy_loop(lmul), None, f"memcpy, {lmul}"
         for name, work in _STRIP_WORK.items():
@@ -286,11 +307,31 @@ def _report(
     return [result for result in results if not result.ok]
 
 
+def _passes_a_second(body: str, passes: int) -> float:
+    """On the host: the median of nine runs."""
+    setup = f"li a0, {BUFFER}; li s0, {passes}; vsetvli t0, zero, e32, m4, ta, ma"
+    text = f"{setup}; again: {body}; addi s0, s0, -1; bnez s0, again; ebreak"
+    runs = [_machine(k1(), text, BUFFER, 1 << 12).run for _ in range(9)]
+    return passes / float(np.median([timeit(run, number=1) for run in runs]))
+
+
+def _report_speed() -> None:
+    scalar = "lw t0, 0(a0); add t0, t0, s0; xor t1, t0, s0; sw t1, 8(a0)"
+    print(f"{6 * _passes_a_second(scalar, 2_000_000) / 1e6:.0f} M scalar instructions a second")
+    products = (f"flw f{row}, {4 * row}(a0); vfmacc.vf v{4 * row}, f{row}, v28" for row in range(7))
+    gemm = "; ".join(["vle32.v v28, (a0)", *products])
+    print(f"{7 * 32 * _passes_a_second(gemm, 500_000) / 1e9:.2f} G MACs a second")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=DATA, help="the folder of K1 measurements")
     parser.add_argument("--all", action="store_true", help="print every throughput cell")
+    parser.add_argument("--speed", action="store_true", help="time the simulator itself instead")
     options = parser.parse_args()
+    if options.speed:
+        _report_speed()
+        return 0
     data = options.data
 
     cells = list(compare_throughputs(data))
@@ -307,6 +348,12 @@ def main() -> int:
     _report("memcpy at LMUL 1 (for information)", compare_copies(data, "m1"))
     loops = (compare_loop(*loop) for loop in sample_loops())
     outside += _report("Cycles a pass, simulated and by llvm-mca (limit: 15%)", loops)
+    disputed = (
+        compare_loop(_strip_mined(lmul, work), None, f"{name}, {lmul}")
+        for name, work in _DISPUTED_WORK.items()
+        for lmul in ("m1", "m4", "m8")
+    )
+    _report("Loops where llvm-mca contradicts the measurements (for information)", disputed)
     return int(any((miss.name, miss.case) not in KNOWN_MISSES for miss in outside))
 
 
