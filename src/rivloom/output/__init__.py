@@ -1,0 +1,1 @@
+"""The output folder: every file that a compiled model becomes."""

@@ -1,0 +1,197 @@
+"""The bare-metal image: the model, its buffers and start-up code, in the target's memory map."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from rivloom.compiled import ALIGNMENT, Compiled
+from rivloom.errors import Error
+from rivloom.expr import greatest
+from rivloom.isa.assembler import Assembly, assemble
+from rivloom.isa.instruction_set import InstructionSet
+from rivloom.output import elf
+from rivloom.output.code import code_section
+from rivloom.output.content import Content
+from rivloom.output.names import CODE_SECTION, WEIGHTS_SECTION, Names
+from rivloom.targets import Target
+from rivloom.targets.model import Content as Holding
+
+_MSTATUS_FS_INITIAL, _MSTATUS_VS_INITIAL = 1 << 13, 1 << 9
+_HTIF_BYTES = 8
+_DIM_BYTES = 4
+
+# What each section is to the target's `holds`, and to a user whose memory is too small. The stack
+# is the lowest of the data, so that it could not grow into the rest.
+_SECTIONS: dict[str, tuple[Holding, str]] = {
+    ".text.start": ("code", "start-up code"),
+    CODE_SECTION: ("code", "code"),
+    WEIGHTS_SECTION: ("weights", "weights"),
+    ".stack": ("data", "stack"),
+    ".data": ("data", "arguments"),
+    ".bss": ("data", "inputs, outputs and arena"),
+}
+
+# Every mnemonic here counts against a chip with few instructions. These are lui, addi, slli,
+# csrrw, jalr and sw.
+_CALL_AND_HALT = """
+    li sp, {stack_top}
+    li s0, {tohost}
+    li a0, {weights}
+    li a1, {arena}
+    li a2, 0
+    li a3, {inputs}
+    li a4, {outputs}
+    li a5, {dims}
+    li t0, {run}
+    jalr ra, 0(t0)
+    slli a0, a0, 1      # HTIF's exit command is the status, shifted over a set bit
+    addi a0, a0, 1
+    sw a0, 0(s0)
+    sw zero, 4(s0)
+    jalr zero, 16(ra)   # to itself
+"""
+
+
+@dataclass(frozen=True)
+class Image:
+    content: Content
+    start_up: Assembly
+    used: dict[str, int]
+    """Bytes of each memory."""
+
+
+def units_to_enable(isa: InstructionSet) -> int:
+    """The bits of `mstatus` without which the target's float and vector instructions trap."""
+    return (_MSTATUS_FS_INITIAL if isa.flen else 0) | (_MSTATUS_VS_INITIAL if isa.elen else 0)
+
+
+def build_image(compiled: Compiled, names: Names) -> Image:
+    target, isa = compiled.target, compiled.target.instruction_set
+    # The start-up code comes first, at the reset address, and is as long as the addresses that it
+    # loads make it. So make room until it fits.
+    room = 0
+    while True:
+        sections, used = _place(_sections(compiled, names, room), target)
+        addresses = {s.name: at.address + s.offset for at in sections.values() for s in at.symbols}
+        start_up = _start_up(isa, names, addresses)
+        if len(start_up.code) <= room:
+            break
+        room = len(start_up.code)
+    _require_room(sections, used, target)
+    for name, content in (
+        (".text.start", start_up.code.ljust(room, b"\0")),
+        (".data", _arguments(compiled, names, sections[".data"], addresses)),
+    ):
+        sections[name] = replace(sections[name], content=content)
+    ordered = sorted(sections.values(), key=lambda section: section.address)
+    file = elf.write_elf(isa, [*ordered, elf.attributes(isa)], addresses["_start"])
+    return Image(file, start_up, used)
+
+
+def _sections(compiled: Compiled, names: Names, start_up_bytes: int) -> list[elf.Section]:
+    word, weights = compiled.target.xlen // 8, compiled.weights.data
+    stack_bytes = _aligned(compiled.stack_bytes, ALIGNMENT)
+    arguments = {
+        "tohost": _HTIF_BYTES,
+        "fromhost": _HTIF_BYTES,
+        names.symbol("inputs"): word * len(compiled.inputs),
+        names.symbol("outputs"): word * len(compiled.outputs),
+        names.symbol("dims"): _DIM_BYTES * len(compiled.dims),
+    }
+    buffers = {
+        names.symbol(f"{role}_{at}"): greatest(port.type.bytes)
+        for role, ports in (("input", compiled.inputs), ("output", compiled.outputs))
+        for at, port in enumerate(ports)
+    } | {names.symbol("arena"): compiled.arena_bytes}
+    return [
+        _reserve(".text.start", elf.CODE, {"_start": start_up_bytes}, 4),
+        code_section(compiled.assembly, names),
+        elf.Section(
+            WEIGHTS_SECTION,
+            elf.CONSTANT,
+            weights,
+            (elf.Symbol(names.symbol("weights"), 0, len(weights)),),
+            ALIGNMENT,
+        ),
+        _reserve(".stack", elf.DATA, {"_stack": stack_bytes, "_stack_top": 0}, ALIGNMENT),
+        _reserve(".data", elf.DATA, arguments, _HTIF_BYTES),
+        _reserve(".bss", elf.DATA, buffers, ALIGNMENT),
+    ]
+
+
+def _aligned(value: int, alignment: int) -> int:
+    return value + -value % alignment
+
+
+def _reserve(name: str, flags: int, sizes: Mapping[str, int], alignment: int) -> elf.Section:
+    """A section of these objects, one after another, without content."""
+    symbols, end = [], 0
+    for symbol, size in sizes.items():
+        symbols.append(elf.Symbol(symbol, _aligned(end, alignment), size))
+        end = symbols[-1].offset + size
+    return elf.Section(name, flags, end, tuple(symbols), alignment)
+
+
+def _place(
+    sections: Sequence[elf.Section], target: Target
+) -> tuple[dict[str, elf.Section], dict[str, int]]:
+    """The sections with their addresses, and the bytes that they take of each memory."""
+    placed, used = {}, dict.fromkeys(target.address_map, 0)
+    for section in sections:
+        memory = target.home_of(_SECTIONS[section.name][0])
+        base = target.address_map[memory].start
+        address = _aligned(base + used[memory], section.alignment)
+        placed[section.name] = replace(section, address=address)
+        used[memory] = address + section.size - base
+    return placed, used
+
+
+def _require_room(
+    sections: Mapping[str, elf.Section], used: Mapping[str, int], target: Target
+) -> None:
+    for memory, needed in used.items():
+        if needed > (size := target.memory[memory].size):
+            parts = ", ".join(
+                f"{sections[name].size:,} for {what}"
+                for name, (holding, what) in _SECTIONS.items()
+                if target.home_of(holding) == memory and sections[name].size
+            )
+            raise Error(
+                f"memory {memory!r} of {target.name} has {size:,} bytes, but the image needs "
+                f"{needed:,} ({parts}). Use a smaller model, or enlarge the memory with "
+                f"--set memory.{memory}.size={_aligned(needed, 1024) // 1024}KiB."
+            )
+
+
+def _start_up(isa: InstructionSet, names: Names, addresses: Mapping[str, int]) -> Assembly:
+    text = ""
+    if mstatus := units_to_enable(isa):
+        text += f"li t0, {mstatus}; csrrw zero, mstatus, t0\n"
+    if isa.flen:
+        text += "csrrw zero, fcsr, zero\n"  # reset leaves the rounding mode unspecified
+    labels = ("weights", "arena", "inputs", "outputs", "dims", "run")
+    text += _CALL_AND_HALT.format(
+        stack_top=addresses["_stack_top"],
+        tohost=addresses["tohost"],
+        **{label: addresses[names.symbol(label)] for label in labels},
+    )
+    return assemble(text, isa)
+
+
+def _arguments(
+    compiled: Compiled, names: Names, section: elf.Section, addresses: Mapping[str, int]
+) -> bytes:
+    """The tables of pointers, and each dimension at its largest."""
+    word, content = compiled.target.xlen // 8, bytearray(section.size)
+    tables = {
+        f"{role}s": [
+            addresses[names.symbol(f"{role}_{at}")].to_bytes(word, "little")
+            for at in range(len(ports))
+        ]
+        for role, ports in (("input", compiled.inputs), ("output", compiled.outputs))
+    } | {"dims": [greatest(dim).to_bytes(_DIM_BYTES, "little") for dim in compiled.dims]}
+    for label, entries in tables.items():
+        start, table = addresses[names.symbol(label)] - section.address, b"".join(entries)
+        content[start : start + len(table)] = table
+    return bytes(content)

@@ -1,0 +1,66 @@
+"""What the files and symbols of a program are called, and how users' names are quoted in them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from rivloom.errors import Error
+
+REPORT = "report.json"
+TARGET = "target.toml"
+WEIGHTS = "weights.bin"
+CODE_SECTION = ".text.model"
+WEIGHTS_SECTION = ".rodata.model.weights"
+
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+
+
+@dataclass(frozen=True)
+class Names:
+    stem: str
+
+    def __post_init__(self) -> None:
+        if not _IDENTIFIER.fullmatch(self.stem):
+            raise Error(
+                f"--name {self.stem!r} is not a C identifier. "
+                "Use up to 64 letters, digits and underscores, with no digit first."
+            )
+        if self.stem.lower() == "weights":
+            raise Error(f"--name {self.stem} would overwrite weights.s. Choose another name.")
+
+    def symbol(self, label: str) -> str:
+        return label if is_local(label) else f"{self.stem}_{label}"
+
+    @property
+    def image(self) -> str:
+        return f"{self.stem}.elf"
+
+    @property
+    def linux(self) -> str:
+        return f"{self.stem}-linux"
+
+
+def is_local(label: str) -> bool:
+    return label.startswith(".L")
+
+
+def printable(text: str) -> str:
+    """With line ends, terminal escapes and other invisible characters spelt out."""
+    return "".join(c if c.isprintable() else f"<U+{ord(c):04X}>" for c in text)
+
+
+def comment_text(text: str) -> str:
+    """Safe inside `/* */`, in C and in assembly: it cannot end the comment, open another, join
+    lines or form a trigraph."""
+    parted = re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", printable(text))
+    return parted.replace("\\", "<U+005C>")
+
+
+def c_string(text: str) -> str:
+    escaped = re.sub(
+        rb'[^ -~]|["\\?]',
+        lambda found: b"\\%03o" % ord(found[0]),
+        text.encode("utf-8", "backslashreplace"),
+    )
+    return f'"{escaped.decode()}"'

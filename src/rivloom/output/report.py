@@ -1,0 +1,146 @@
+"""What `report.json` says. With the image and the target, it is all that a run needs.
+
+`docs/output.md` describes each key. Later versions may add keys, and leave these as they are.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from rivloom.errors import Error
+from rivloom.expr.dtypes import DTYPES
+from rivloom.output.formulas import Formula, evaluate
+
+FORMAT_VERSION = 1
+
+Sizes = Mapping[str, int]
+"""The value of each dimension in one run, by its symbol."""
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str | None
+    """Absolute; None for a model that was never a file."""
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Dimension:
+    name: str
+    symbol: str
+    """What formulas call it."""
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: str
+    shape: tuple[Formula, ...]
+
+    def __post_init__(self) -> None:
+        if self.type not in DTYPES:
+            raise ValueError(f"{self.type!r} is not an element type")
+
+    @property
+    def type_text(self) -> str:
+        return f"{self.type}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        dtype = DTYPES[self.type]
+        if dtype.bits < 8:
+            raise Error(f"{self.name!r} has packed {dtype} elements. Call the program from C.")
+        return dtype.numpy
+
+    def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(evaluate(extent, sizes) for extent in self.shape)
+
+
+@dataclass(frozen=True)
+class Input(Tensor):
+    index_limit: int | None
+    """If the model uses its elements as indices, the length of the shortest axis they index."""
+
+
+@dataclass(frozen=True)
+class Location(Tensor):
+    strides: tuple[Formula, ...]
+    output: int | None
+    offset: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    nodes: tuple[str, ...]
+    kind: str
+    schedule: str
+    kernels: tuple[str, ...]
+    macs: int
+    """At the largest value of every dimension."""
+    macs_formula: Formula
+    done: int
+    """Where the entry point is once the layer has finished, in bytes from its start."""
+    result: Location
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    used_bytes: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    format_version: int
+    name: str
+    source: Source
+    target: str
+    isa: str
+    abi: str
+    vlen: int
+    inputs: tuple[Input, ...]
+    outputs: tuple[Tensor, ...]
+    dims: tuple[Dimension, ...]
+    notices: tuple[str, ...]
+    macs: int
+    code_bytes: int
+    weight_bytes: int
+    arena_bytes: int
+    peak_live_bytes: int
+    stack_bytes: int
+    memories: dict[str, MemoryUse]
+    mnemonics: dict[str, int]
+    layers: tuple[Layer, ...]
+    files: tuple[str, ...] = ()
+    """What Rivloom wrote in the folder, and so what it may replace there."""
+
+    def __post_init__(self) -> None:
+        for file in self.files:
+            if any(part in ("", ".", "..") for part in file.replace("\\", "/").split("/")):
+                raise ValueError(f"{file!r} is not a path inside the folder")
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+    @staticmethod
+    def from_json(text: bytes) -> Report:
+        try:
+            content = json.loads(text)
+            if (version := content["format_version"]) != FORMAT_VERSION:
+                raise Error(f"has format_version {version!r}; this Rivloom reads {FORMAT_VERSION}")
+            return TypeAdapter(Report).validate_python(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(map(str, problem["loc"]))
+            raise Error(f"is damaged ({key}{': ' if key else ''}{problem['msg']})") from None
+        except (ValueError, TypeError, KeyError):
+            raise Error("is damaged, or is not one of Rivloom's reports") from None

@@ -1,0 +1,24 @@
+"""Figures rounded for people to read."""
+
+from collections.abc import Sequence
+
+
+def byte_text(size: int) -> str:
+    return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def count_text(count: int) -> str:
+    return _scaled(count, 1000, ("", "k", "M", "G", "T"))
+
+
+def time_text(seconds: float) -> str:
+    return _scaled(seconds * 1e9, 1000, ("ns", "us", "ms", "s"))
+
+
+def _scaled(value: float, step: int, units: Sequence[str]) -> str:
+    """Three digits or more, in the largest unit that leaves a whole part."""
+    power = 0
+    while round(value) >= step and power < len(units) - 1:
+        value, power = value / step, power + 1
+    decimals = 0 if power == 0 or value >= 99.95 else 1 if value >= 9.995 else 2
+    return f"{value:.{decimals}f} {units[power]}".rstrip()
