@@ -1,0 +1,20 @@
+"""Rivloom compiles a trained model to a fast, verified bare-metal RISC-V program."""
+
+from typing import TYPE_CHECKING
+
+from rivloom.errors import Error
+from rivloom.options import Range
+
+if TYPE_CHECKING:
+    from rivloom.program import compile, load
+
+__all__ = ["Error", "Range", "compile", "load"]
+
+
+def __getattr__(name: str) -> object:
+    # NumPy and ONNX take most of a second to import, which `rivloom --help` should not wait for.
+    if name in ("compile", "load"):
+        from rivloom import program
+
+        return getattr(program, name)
+    raise AttributeError(f"module 'rivloom' has no attribute {name!r}")

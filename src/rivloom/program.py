@@ -1,0 +1,147 @@
+"""The Python interface: compile a model or load a folder, then run, verify and save it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+from numpy.typing import ArrayLike
+
+from rivloom.errors import Error, suggestion
+from rivloom.frontends.onnx import import_model
+from rivloom.options import Bindings, Range
+from rivloom.output.bundle import Bundle, bundle_of, load_bundle, save_bundle, with_extras
+from rivloom.output.names import Names
+from rivloom.pipeline import compile_model
+from rivloom.progress import task
+from rivloom.runners import qemu, simulator
+from rivloom.runners.comparison import DEFAULT_RTOL, Tolerance
+from rivloom.runners.data import read_inputs
+from rivloom.runners.feed import Feed, checked_feed, seeded_feed
+from rivloom.runners.index_limits import index_limits
+from rivloom.runners.reference import SourceModel, identify
+from rivloom.runners.result import Result
+from rivloom.runners.verification import Verification, choose_model, verify_layers, verify_outputs
+from rivloom.targets import DEFAULT_TARGET, load_target
+
+PathLike = str | os.PathLike[str]
+Inputs = Mapping[str, ArrayLike] | PathLike | None
+"""Arrays by name, a file or folder of them, or None for seeded ones."""
+
+_Runner = Callable[[Bundle, Feed, int], Result]
+_RUNNERS: dict[str, _Runner] = {"sim": simulator.run, "qemu": qemu.run}
+
+
+class Program:
+    """A compiled model. `rivloom.compile` and `rivloom.load` make one."""
+
+    def __init__(self, bundle: Bundle, model: SourceModel | None = None) -> None:
+        self._bundle = bundle
+        self._model = model
+
+    def __repr__(self) -> str:
+        return f"<Program {self._bundle.report.name} for {self._bundle.report.target}>"
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The content of `report.json`."""
+        return dict(json.loads(self._bundle.report.to_json()))
+
+    def run(self, inputs: Inputs = None, runner: str = "sim", *, repeat: int = 1) -> Result:
+        """Run the machine code. With `repeat`, every call must give the same outputs."""
+        if repeat < 1:
+            raise Error(f"--repeat must be 1 or more, not {repeat}")
+        return _runner(runner)(self._bundle, self._feed(inputs), repeat)
+
+    def verify(
+        self,
+        inputs: Inputs = None,
+        *,
+        model: PathLike | onnx.ModelProto | None = None,
+        per_layer: bool = False,
+        rtol: float = DEFAULT_RTOL,
+        atol: float = 0,
+        runner: str = "sim",
+    ) -> Verification:
+        """Compare with onnxruntime on the source model, or on `model`. An element may differ by
+        `atol` plus `rtol` of its tensor's largest value."""
+        bundle, run, tolerance = self._bundle, _runner(runner), Tolerance(rtol, atol)
+        if per_layer and run is not simulator.run:
+            raise Error("--per-layer reads the simulator's memory. Use it with --runner sim.")
+        feed = self._feed(inputs)
+        given = None if model is None else _source_model(model)
+        source, notices = choose_model(bundle, given, self._model)
+        feed = replace(feed, notices=(*notices, *feed.notices))
+        if per_layer:
+            return verify_layers(bundle, source, feed, tolerance)
+        return verify_outputs(bundle, source, feed, tolerance, lambda: run(bundle, feed, 1))
+
+    def save(self, folder: PathLike, emit: str | Iterable[str] = ()) -> None:
+        """Write the output folder, whole or not at all. Files of your own in it stay."""
+        bundle = with_extras(self._bundle, emit)
+        save_bundle(bundle, Path(folder))
+        self._bundle = bundle
+
+    def _feed(self, inputs: Inputs) -> Feed:
+        report = self._bundle.report
+        if inputs is None:
+            return seeded_feed(report)
+        if isinstance(inputs, Mapping):
+            return checked_feed(report, inputs)
+        if not isinstance(inputs, str | os.PathLike):
+            raise Error(f"give the inputs as a dict of arrays by name, not {type(inputs).__name__}")
+        arrays = read_inputs(Path(inputs), [port.name for port in report.inputs])
+        try:
+            return checked_feed(report, arrays)
+        except Error as error:
+            raise Error(f"{inputs}: {error}") from None
+
+
+def compile(
+    model: PathLike | onnx.ModelProto,
+    target: PathLike = DEFAULT_TARGET,
+    *,
+    settings: Mapping[str, object] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | Range] | None = None,
+    name: str = "model",
+    dump_ir: bool = False,
+) -> Program:
+    """Compile an ONNX model for a built-in target or a target file.
+
+    `settings` override the target's fields, as in `{"vlen": 512}`. `shapes` fix inputs' shapes,
+    and `dims` give open dimensions a size or a `Range`. `name` is the stem of the files and the
+    prefix of the symbols. With `dump_ir`, the saved folder has each stage's IR in `ir/`.
+    """
+    names, source = Names(name), _source_model(model)
+    machine = load_target(target if isinstance(target, str) else Path(target), settings)
+    with task("Reading the model"):
+        imported = import_model(source, Bindings(shapes or {}, dims or {}))
+        identity = identify(source)
+    limits = index_limits(imported.graph)
+    compiled = compile_model(imported, machine, dump_ir)
+    return Program(bundle_of(compiled, names, identity, limits), source)
+
+
+def load(folder: PathLike) -> Program:
+    """The program in an output folder."""
+    return Program(load_bundle(Path(folder)))
+
+
+def _source_model(model: PathLike | onnx.ModelProto) -> SourceModel:
+    if isinstance(model, onnx.ModelProto):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    raise Error(f"a model is a path or an onnx.ModelProto, not {type(model).__name__}")
+
+
+def _runner(name: str) -> _Runner:
+    if name not in _RUNNERS:
+        raise Error(f"there is no runner {name!r}. {suggestion(name, _RUNNERS)}")
+    return _RUNNERS[name]

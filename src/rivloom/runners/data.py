@@ -1,0 +1,99 @@
+"""Tensors in files: `.npz`, `.npy`, ONNX's `.pb`, or a folder of those."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from rivloom.errors import Error
+from rivloom.expr import Array
+
+_SUFFIXES = (".npz", ".npy", ".pb")
+_SIGNS_OF_DAMAGE = (ValueError, TypeError, EOFError, KeyError, DecodeError)
+_SIGNS_OF_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, NotImplementedError)
+
+
+def read_inputs(path: Path, names: Sequence[str]) -> dict[str, Array]:
+    """The tensors at `path`, by the input that each is for. `names` are the model's inputs."""
+    if not path.exists():
+        raise Error(f"{path} does not exist")
+    files = _files_in(path, names) if path.is_dir() else [path]
+    arrays: dict[str, Array] = {}
+    for file in files:
+        for name, array in _read(file, names, alone=len(files) == 1):
+            if arrays.setdefault(name, array) is not array:
+                raise Error(f"{path} has two tensors for input {name!r}. Keep one of them.")
+    return arrays
+
+
+def _files_in(folder: Path, names: Sequence[str]) -> list[Path]:
+    """ONNX's test folders also hold the expected results, as `output_0.pb` and so on."""
+    files = [
+        file
+        for file in sorted(folder.glob("[!.]*"))
+        if file.suffix.lower() in _SUFFIXES
+        if file.stem in names or not re.fullmatch(r"output_\d+", file.stem)
+    ]
+    if not files:
+        raise Error(f"{folder} holds no .npz, .npy or .pb file")
+    return files
+
+
+def _read(file: Path, names: Sequence[str], alone: bool) -> Iterator[tuple[str, Array]]:
+    suffix = file.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise Error(f"{file} is not input data. Give an .npz, .npy or .pb file, or their folder.")
+    try:
+        if suffix == ".npz":
+            with zipfile.ZipFile(file) as archive:
+                for member in archive.namelist():
+                    with archive.open(member) as stream:
+                        yield member.removesuffix(".npy"), np.lib.format.read_array(stream)
+        elif suffix == ".npy":
+            with file.open("rb") as stream:
+                yield _input_for(file, names, alone), np.lib.format.read_array(stream)
+        else:
+            tensor = onnx.load_tensor(file)
+            name = tensor.name if tensor.name in names else _input_for(file, names, alone)
+            yield name, onnx.numpy_helper.to_array(tensor, str(file.parent))
+    except OSError as error:
+        raise Error(f"cannot read {file}: {error.strerror}") from None
+    except (*_SIGNS_OF_DAMAGE, *_SIGNS_OF_BAD_ARCHIVE):
+        raise Error(f"{file} is truncated, or is not a {suffix} file of numbers") from None
+
+
+def _input_for(file: Path, names: Sequence[str], alone: bool) -> str:
+    """A file of one tensor goes by its own name: `image.npy`, or by position, `input_0.pb`."""
+    if file.stem in names:
+        return file.stem
+    if alone and len(names) == 1:
+        return names[0]
+    numbered = re.fullmatch(r"input_(\d+)", file.stem)
+    if numbered and int(numbered[1]) < len(names):
+        return names[int(numbered[1])]
+    raise Error(
+        f"{file} is named after none of the inputs ({', '.join(map(repr, names))}). "
+        "Give a folder with one such file for each, or an .npz keyed by name."
+    )
+
+
+def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
+    """An `.npz`, whole or not at all. `numpy.savez` could not store an output called `file`."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".rivloom-", dir=path.parent) as staging:
+            with zipfile.ZipFile(Path(staging, path.name), "w") as archive:
+                for name, array in arrays.items():
+                    member = zipfile.ZipInfo(f"{name}.npy")
+                    with archive.open(member, "w", force_zip64=True) as stream:
+                        np.lib.format.write_array(stream, array)
+            Path(staging, path.name).replace(path)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None

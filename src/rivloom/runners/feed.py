@@ -1,0 +1,110 @@
+"""A program's inputs: the user's, checked and converted, or seeded ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rivloom.errors import Error, suggestion
+from rivloom.expr import Array
+from rivloom.expr.dtypes import DTYPES
+from rivloom.output.report import Input, Report, Sizes
+
+_SEED = 0
+
+
+@dataclass(frozen=True)
+class Feed:
+    arrays: dict[str, Array]
+    """In the model's order and types, and row-major."""
+    sizes: Sizes
+    notices: tuple[str, ...]
+
+
+def checked_feed(report: Report, given: Mapping[str, ArrayLike]) -> Feed:
+    """The dimensions take their sizes from the inputs' shapes."""
+    names = [port.name for port in report.inputs]
+    for name in given:
+        if name not in names:
+            raise Error(f"the model has no input {name!r}. {suggestion(str(name), names)}")
+    arrays, notices = {}, []
+    sizes: dict[str, int] = {}
+    for port in report.inputs:
+        if port.name not in given:
+            raise Error(f"there is no data for input {port.name!r}, {port.type_text}")
+        array = _as_numbers(given[port.name], port)
+        _bind_shape(array.shape, port, report, sizes)
+        arrays[port.name] = _converted(array, port)
+        if array.dtype.name != port.numpy.name:
+            notices.append(f"Input {port.name!r} was converted from {array.dtype} to {port.numpy}.")
+    return Feed(arrays, sizes, tuple(notices))
+
+
+def _as_numbers(value: ArrayLike, port: Input) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Error(f"the data for input {port.name!r} is not an array: {error}") from None
+    if not np.can_cast(array.dtype, np.longdouble, "same_kind"):
+        raise Error(f"input {port.name!r} takes {port.numpy} numbers, not {array.dtype.name}")
+    return array
+
+
+def _bind_shape(shape: tuple[int, ...], port: Input, report: Report, sizes: dict[str, int]) -> None:
+    """Adds to `sizes` what this input is the first to tell."""
+    problem = f"input {port.name!r} has the shape {list(shape)}, but"
+    if len(shape) != len(port.shape) or any(
+        isinstance(wanted, int) and wanted != extent
+        for wanted, extent in zip(port.shape, shape, strict=True)
+    ):
+        raise Error(
+            f"{problem} the program takes {port.type_text}. "
+            "Reshape the data, or compile for its shape with --shape or --dim."
+        )
+    dims = {dim.symbol: dim for dim in report.dims}
+    for wanted, extent in zip(port.shape, shape, strict=True):
+        if isinstance(wanted, int):
+            continue
+        dim = dims[wanted]
+        if not dim.low <= extent <= dim.high:
+            raise Error(
+                f"{problem} {dim.name!r} must lie in {dim.low}..{dim.high}. "
+                "Compile with a wider --dim."
+            )
+        if sizes.setdefault(wanted, extent) != extent:
+            raise Error(f"{problem} the data before it makes {dim.name!r} {sizes[wanted]}")
+
+
+def _converted(array: Array, port: Input) -> Array:
+    """Floats may be rounded. Integers and booleans must come through unchanged."""
+    with np.errstate(all="ignore"):
+        converted = array.astype(port.numpy, order="C", copy=False)
+    if not DTYPES[port.type].is_float and not np.array_equal(converted, array):
+        value = array[converted != array].flat[0]
+        raise Error(f"input {port.name!r} takes {port.numpy}, which cannot hold the data's {value}")
+    return converted
+
+
+def seeded_feed(report: Report) -> Feed:
+    """Each dimension is at its largest, where the buffers are fullest."""
+    generator, sizes = np.random.default_rng(_SEED), {dim.symbol: dim.high for dim in report.dims}
+    arrays = {port.name: _seeded(port, port.shape_at(sizes), generator) for port in report.inputs}
+    dims = "".join(f", {dim.name}={dim.high}" for dim in report.dims)
+    notice = f"The inputs are seeded random values{dims}. Give your own with --input."
+    return Feed(arrays, sizes, (notice,) if arrays else ())
+
+
+def _seeded(port: Input, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
+    dtype = DTYPES[port.type]
+    if dtype.is_float:
+        return np.asarray(generator.standard_normal(shape)).astype(port.numpy)
+    if port.index_limit is not None:
+        low, high = 0, min(max(port.index_limit - 1, 0), dtype.limits[1])
+    elif dtype.bits <= 8:  # pixels, quantized values, booleans
+        low, high = dtype.limits
+    else:  # small enough for a count, and safe to divide by
+        low, high = (0, 1) if "mask" in port.name.lower() else (1, 9)
+    return np.asarray(generator.integers(low, high, shape, endpoint=True)).astype(port.numpy)

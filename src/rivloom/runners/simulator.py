@@ -1,0 +1,176 @@
+"""Runs a program's bare-metal image in the simulator, from reset until it reports its status."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rivloom.errors import CheckError
+from rivloom.expr import Array
+from rivloom.isa.registers import REGISTER_NUMBERS
+from rivloom.output.bundle import Bundle
+from rivloom.output.formulas import evaluate
+from rivloom.output.report import Location, Sizes
+from rivloom.output.status import require_success
+from rivloom.progress import Advance, task
+from rivloom.runners.feed import Feed
+from rivloom.runners.loader import boot, read_executable
+from rivloom.runners.peak import peak_macs
+from rivloom.runners.result import LayerResult, Result
+from rivloom.sim.machine import TrapError
+from rivloom.sim.structures import Stop
+
+Observer = Callable[[int, Array], None]
+"""Is given a layer's position and a copy of its result, as soon as the layer has finished."""
+
+_RA = REGISTER_NUMBERS["ra"][1]
+_START_UP_INSTRUCTIONS = 256
+_NOT_A_NUMBER = 0xFF
+
+
+@dataclass
+class _Profile:
+    """By the layer's position."""
+
+    cycles: Counter[int] = field(default_factory=Counter)
+    instructions: Counter[int] = field(default_factory=Counter)
+
+
+def run(bundle: Bundle, feed: Feed, repeat: int = 1, observer: Observer | None = None) -> Result:
+    """Calls after the first find the caches and the arena as the one before left them."""
+    board = _Board(bundle, feed.sizes)
+    board.write_inputs(feed)
+    with task("Simulating", repeat * sum(board.work)) as advance:
+        cold = warm = board.call(advance, observer)
+        outputs = board.read_outputs()
+        for _ in range(repeat - 1):
+            warm = board.call(advance, None)
+            if any(outputs[n].tobytes() != a.tobytes() for n, a in board.read_outputs().items()):
+                raise CheckError("two calls with the same inputs gave different outputs")
+
+    clock, peak = bundle.target.core.clock, peak_macs(bundle.target)
+
+    def share(macs: int, cycles: int) -> float | None:
+        return macs / cycles / peak if macs and cycles and peak else None
+
+    layers = tuple(
+        LayerResult(
+            *(layer.name, layer.kind, macs, cold.cycles[at], cold.instructions[at]),
+            *(cold.cycles[at] / clock, share(macs, cold.cycles[at])),
+        )
+        for at, (layer, macs) in enumerate(zip(bundle.report.layers, board.macs, strict=True))
+    )
+    return Result(
+        outputs,
+        "sim",
+        cycles=cold.cycles.total(),
+        warm_cycles=warm.cycles.total() if repeat > 1 else None,
+        instructions=cold.instructions.total(),
+        latency_s=cold.cycles.total() / clock,
+        share_of_peak=share(sum(board.macs), cold.cycles.total()),
+        layers=layers,
+        notices=feed.notices,
+    )
+
+
+class _Board:
+    """A machine with the image in it, handled as a debugger would: by symbols and breakpoints."""
+
+    def __init__(self, bundle: Bundle, sizes: Sizes) -> None:
+        self._report, self._names, self._sizes = bundle.report, bundle.names, sizes
+        self._image = read_executable(self._names.image, bundle.file(self._names.image))
+        self._machine = boot(self._image, bundle.target)
+        self._entry = self._image.symbol(self._names.symbol("run")).start
+        self._ends: dict[int, list[int]] = defaultdict(list)
+        for at, layer in enumerate(self._report.layers):
+            self._ends[self._entry + layer.done].append(at)
+        for address in (self._entry, *self._ends):
+            self._machine.break_at(address)
+        self.macs = [evaluate(layer.macs_formula, sizes) for layer in self._report.layers]
+        self.work = [
+            macs + int(np.prod(layer.result.shape_at(sizes)))
+            for layer, macs in zip(self._report.layers, self.macs, strict=True)
+        ]
+        """A guess at each layer's share of the time, for the progress bar."""
+
+    def _object(self, symbol: str) -> Array:
+        span = self._image.symbol(symbol)
+        return self._machine.memory(span.start, len(span)) if span else np.zeros(0, np.uint8)
+
+    def _buffer(self, label: str) -> Array:
+        return self._object(self._names.symbol(label))
+
+    def write_inputs(self, feed: Feed) -> None:
+        """The other buffers get NaNs, so that a program that counts on zeros there shows it."""
+        for label in ("arena", *(f"output_{at}" for at in range(len(self._report.outputs)))):
+            self._buffer(label).fill(_NOT_A_NUMBER)
+        for at, array in enumerate(feed.arrays.values()):
+            self._buffer(f"input_{at}")[: array.nbytes] = array.reshape(-1).view(np.uint8)
+        self._buffer("dims").view("<i4")[:] = [self._sizes[d.symbol] for d in self._report.dims]
+
+    def read_outputs(self) -> dict[str, Array]:
+        return {
+            port.name: np.ndarray(
+                port.shape_at(self._sizes), port.numpy, self._buffer(f"output_{at}").data
+            ).copy()
+            for at, port in enumerate(self._report.outputs)
+        }
+
+    def _read(self, location: Location) -> Array:
+        memory = self._buffer("arena" if location.output is None else f"output_{location.output}")
+        strides = [
+            evaluate(step, self._sizes) * location.numpy.itemsize for step in location.strides
+        ]
+        shape = location.shape_at(self._sizes)
+        return np.ndarray(shape, location.numpy, memory.data, location.offset, strides).copy()
+
+    def call(self, advance: Advance, observer: Observer | None) -> _Profile:
+        machine, registers = self._machine, self._machine.registers
+        registers.pc = self._image.entry
+        self._object("tohost").fill(0)
+        if machine.run(registers.instructions + _START_UP_INSTRUCTIONS) is not Stop.BREAKPOINT:
+            raise CheckError(f"the start-up code of {self._image.name} does not call the model")
+        profile = self._profile_until_return(advance, observer)
+        machine.run(registers.instructions + _START_UP_INSTRUCTIONS)
+        command = int.from_bytes(self._object("tohost"), "little")
+        if not command & 1:
+            raise CheckError(f"{self._image.name} reported no status through tohost")
+        require_success(command >> 1, self._names.stem.upper())
+        return profile
+
+    def _profile_until_return(self, advance: Advance, observer: Observer | None) -> _Profile:
+        """The entry point's prologue counts towards the first layer, its epilogue to the last."""
+        registers, profile, last = self._machine.registers, _Profile(), 0
+        return_address = registers.x[_RA] % (1 << self._image.xlen)
+        self._machine.break_at(return_address)
+        while registers.pc != return_address:
+            cycle, instructions = registers.cycle, registers.instructions
+            self._resume()
+            finished = self._ends.get(registers.pc, [])
+            for at in finished:
+                advance(0 if at in profile.cycles else self.work[at])
+                if observer and self._report.layers[at].result.name:
+                    observer(at, self._read(self._report.layers[at].result))
+            last = finished[0] if finished else last
+            profile.cycles[last] += registers.cycle - cycle
+            profile.instructions[last] += registers.instructions - instructions
+        return profile
+
+    def _resume(self) -> None:
+        try:
+            stop = self._machine.run()
+        except TrapError as error:
+            raise TrapError(f"{self._whereabouts()}{error}") from None
+        if stop is not Stop.BREAKPOINT:
+            raise TrapError(f"{self._whereabouts()}the program executed {stop.name.lower()}")
+
+    def _whereabouts(self) -> str:
+        """The function that is running, and the layers that use it."""
+        pc = self._machine.registers.pc
+        function = next((name for name, span in self._image.symbols.items() if pc in span), None)
+        users = [repr(layer.name) for layer in self._report.layers if function in layer.kernels]
+        layers = f" (layer {' or '.join(users[:3])})" if users else ""
+        return f"in {function}{layers}, " if function else ""

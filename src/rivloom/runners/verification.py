@@ -1,0 +1,125 @@
+"""Checks a program against the model that it was compiled from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rivloom.errors import Error
+from rivloom.expr import Array
+from rivloom.output.bundle import Bundle
+from rivloom.output.names import WEIGHTS
+from rivloom.runners import simulator
+from rivloom.runners.comparison import Comparison, Tolerance, compare
+from rivloom.runners.feed import Feed
+from rivloom.runners.loader import read_executable
+from rivloom.runners.reference import SourceModel, identify, run_reference
+from rivloom.runners.result import Result
+
+
+@dataclass(frozen=True)
+class LayerComparison:
+    name: str
+    comparison: Comparison
+
+
+@dataclass(frozen=True)
+class Verification:
+    outputs: tuple[Comparison, ...]
+    layers: tuple[LayerComparison, ...]
+    """If asked for: the layers whose result is one of the model's tensors, in the order run."""
+    problems: tuple[str, ...]
+    """What is wrong with the files, whatever the results."""
+    notices: tuple[str, ...]
+    result: Result
+
+    @property
+    def ok(self) -> bool:
+        outputs_agree = all(output.ok for output in self.outputs)
+        return outputs_agree and self.first_departure is None and not self.problems
+
+    @property
+    def first_departure(self) -> str | None:
+        """The name of the first layer whose result is out of tolerance."""
+        return next((layer.name for layer in self.layers if not layer.comparison.ok), None)
+
+
+def choose_model(
+    bundle: Bundle, given: SourceModel | None, remembered: SourceModel | None
+) -> tuple[SourceModel, tuple[str, ...]]:
+    """The model to compare with, and notices. One that has changed must be asked for by name."""
+    source = bundle.report.source
+    if given is not None:
+        same = identify(given).sha256 == source.sha256
+        return given, () if same else ("The model is not the one that was compiled.",)
+    model = remembered if source.path is None else Path(source.path)
+    if model is None:
+        raise Error("the program was compiled from a model in memory. Give it with --model.")
+    if isinstance(model, Path) and not model.is_file():
+        raise Error(f"the source model {model} is gone. Give its new place with --model.")
+    if identify(model).sha256 != source.sha256:
+        raise Error(
+            f"{source.path or 'the model'} has changed since it was compiled. "
+            "Compile it again, or compare with it all the same by giving it with --model."
+        )
+    return model, ()
+
+
+def verify_outputs(
+    bundle: Bundle, model: SourceModel, feed: Feed, tolerance: Tolerance, run: Callable[[], Result]
+) -> Verification:
+    expected = _expected(bundle, model, feed, set())
+    return _conclude(bundle, run(), expected, tolerance, ())
+
+
+def verify_layers(
+    bundle: Bundle, model: SourceModel, feed: Feed, tolerance: Tolerance
+) -> Verification:
+    """Reads each layer's result out of the simulator's memory, before a later one reuses it."""
+    layers = bundle.report.layers
+    expected = _expected(bundle, model, feed, {layer.result.name for layer in layers} - {""})
+    compared: dict[int, LayerComparison] = {}
+
+    def observe(position: int, actual: Array) -> None:
+        name, tensor = layers[position].name, layers[position].result.name
+        if (wanted := expected.get(tensor)) is not None:
+            # A layer may leave out a final reshape, which moves nothing.
+            actual = actual.reshape(wanted.shape) if actual.size == wanted.size else actual
+            compared[position] = LayerComparison(name, compare(tensor, actual, wanted, tolerance))
+
+    result = simulator.run(bundle, feed, observer=observe)
+    return _conclude(bundle, result, expected, tolerance, tuple(compared.values()))
+
+
+def _expected(bundle: Bundle, model: SourceModel, feed: Feed, inner: set[str]) -> dict[str, Array]:
+    expected = run_reference(model, feed.arrays, inner)
+    for port in bundle.report.outputs:
+        if not isinstance(expected.get(port.name), np.ndarray):
+            raise Error(f"the model has no output {port.name!r}. Give the right one with --model.")
+    return expected
+
+
+def _conclude(
+    bundle: Bundle,
+    result: Result,
+    expected: dict[str, Array],
+    tolerance: Tolerance,
+    layers: tuple[LayerComparison, ...],
+) -> Verification:
+    outputs = tuple(
+        compare(n, array, expected[n], tolerance) for n, array in result.outputs.items()
+    )
+    return Verification(outputs, layers, _file_problems(bundle), result.notices, result)
+
+
+def _file_problems(bundle: Bundle) -> tuple[str, ...]:
+    """Firmware links `weights.bin`, but it is the image's copy that was run."""
+    names = bundle.names
+    image = read_executable(names.image, bundle.file(names.image))
+    weights = np.frombuffer(bundle.file(WEIGHTS).view(), np.uint8)
+    if np.array_equal(weights, image.content_of(names.symbol("weights"))):
+        return ()
+    return (f"{WEIGHTS} differs from the weights in {names.image}. Compile the model again.",)
