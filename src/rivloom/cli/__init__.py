@@ -1,0 +1,35 @@
+"""The `rivloom` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from rivloom import progress
+from rivloom.cli import terminal
+from rivloom.cli.commands import app
+from rivloom.errors import CheckError, Error
+
+_FAILED, _REFUSED = 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 when done, 1 if a check failed, and 2 if the input was refused."""
+    try:
+        with progress.shown_by(terminal.ProgressBars()):
+            app(arguments, prog_name="rivloom")
+    except Error as error:
+        terminal.show_error(str(error))
+        sys.exit(_FAILED if isinstance(error, CheckError) else _REFUSED)
+    except MemoryError:
+        terminal.show_error("there is not enough memory. Use a smaller model or narrower --dim.")
+        sys.exit(_REFUSED)
+    except Exception as error:
+        if os.environ.get("RIVLOOM_TRACEBACK"):
+            raise
+        terminal.show_error(
+            f"a fault in Rivloom ({type(error).__name__}: {error}). "
+            "Please report it; RIVLOOM_TRACEBACK=1 shows where it arose."
+        )
+        sys.exit(_FAILED)

@@ -1,0 +1,156 @@
+"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import rivloom
+from rivloom.cli import flags, summaries, terminal
+from rivloom.cli.targets import app as targets_app
+from rivloom.errors import Error
+
+app = typer.Typer(
+    help="Compile a trained model to a fast, verified bare-metal RISC-V program.",
+    epilog="Exit status: 0 done, 1 a check failed, 2 the input was refused.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(targets_app, name="targets")
+
+_DEFAULT_TARGET = "spacemit-k1"
+
+Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `rivloom compile` wrote.")]
+Target = Annotated[
+    str, Option("-t", "--target", metavar="NAME|FILE", help="A built-in target or a TOML file.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a field of the target: vlen=512."),
+]
+Data = Annotated[
+    Path | None,
+    Option("--input", metavar="DATA", help="An .npz, .npy, .pb or folder. Default: seeded values."),
+]
+Runner = Annotated[str, Option(metavar="sim|qemu", help="What runs the machine code.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
+
+
+@app.command()
+def demo(
+    folder: Annotated[
+        Path | None, Option("-o", "--output", metavar="DIR", help="Also write the output folder.")
+    ] = None,
+    target: Target = _DEFAULT_TARGET,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Compile, run and verify the model that ships in the package."""
+    from rivloom.cli.demo import run_demo
+
+    if not run_demo(target, flags.parse_settings(settings or ()), folder, as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def compile(
+    model: Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.")],
+    folder: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The output folder.")],
+    target: Target = _DEFAULT_TARGET,
+    settings: Settings = None,
+    name: Annotated[
+        str, Option("--name", metavar="NAME", help="Stem of the files, prefix of the symbols.")
+    ] = "model",
+    shapes: Annotated[
+        list[str] | None,
+        Option("--shape", metavar="INPUT=SHAPE", help="Fix an input's shape: x=1x3x224x224."),
+    ] = None,
+    dims: Annotated[
+        list[str] | None,
+        Option("--dim", metavar="NAME=SIZE", help="Fix a dimension, or give a range: seq=1..32."),
+    ] = None,
+    emit: Annotated[
+        list[str] | None, Option(metavar="linux", help="Also write a static Linux executable.")
+    ] = None,
+    verify: Annotated[
+        bool, Option("--verify", help="Write the folder only if it agrees with onnxruntime.")
+    ] = False,
+    dump_ir: Annotated[bool, Option("--dump-ir", help="Write each stage's IR to DIR/ir.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Compile a model into a folder of code, weights and reports."""
+    from rivloom.output.bundle import extra_kinds
+
+    extras = extra_kinds(emit or ())
+    program = rivloom.compile(
+        model,
+        target,
+        settings=flags.parse_settings(settings or ()),
+        shapes=flags.parse_shapes(shapes or ()),
+        dims=flags.parse_dims(dims or ()),
+        name=name,
+        dump_ir=dump_ir,
+    )
+    terminal.show_notices(program.report["notices"])
+    verification = program.verify() if verify else None
+    passed = verification is None or verification.ok
+    if passed:
+        program.save(folder, extras)
+    summaries.compiled(program.report, folder if passed else None, verification, as_json)
+    if not passed:
+        terminal.show_error(f"{folder} was not written. To look into it, leave out --verify.")
+        raise typer.Exit(1)
+
+
+@app.command()
+def run(
+    folder: Folder,
+    data: Data = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    runner: Runner = "sim",
+    repeat: Annotated[int, Option(metavar="N", help="Call the model N times in a row.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Run a compiled model, and show its cycles layer by layer."""
+    from rivloom.runners.data import write_outputs
+
+    if output is not None and output.suffix.lower() != ".npz":
+        raise Error(f"--output {output}: the outputs are saved as an .npz file. Name it so.")
+    program = rivloom.load(folder)
+    result = program.run(data, runner, repeat=repeat)
+    if output is not None:
+        write_outputs(output, result.outputs)
+    summaries.ran(program.report, result, output, as_json)
+
+
+@app.command()
+def verify(
+    folder: Folder,
+    model: Annotated[
+        Path | None, Option("--model", metavar="MODEL", help="Default: the one that was compiled.")
+    ] = None,
+    data: Data = None,
+    per_layer: Annotated[
+        bool, Option("--per-layer", help="Find the first layer that departs.")
+    ] = False,
+    rtol: Annotated[
+        float, Option(metavar="R", help="Error allowed, as a share of a tensor's largest value.")
+    ] = 1e-4,
+    atol: Annotated[float, Option(metavar="A", help="Error allowed on top of that.")] = 0,
+    runner: Runner = "sim",
+    as_json: Json = False,
+) -> None:
+    """Compare a compiled model's results with onnxruntime's."""
+    program = rivloom.load(folder)
+    verification = program.verify(
+        data, model=model, per_layer=per_layer, rtol=rtol, atol=atol, runner=runner
+    )
+    summaries.verified(program.report, verification, as_json)
+    if not verification.ok:
+        raise typer.Exit(1)

@@ -1,0 +1,65 @@
+"""Reads the options that take `NAME=VALUE`."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from rivloom.errors import Error
+from rivloom.options import Range
+
+Value = TypeVar("Value")
+
+
+def parse_settings(entries: Sequence[str]) -> dict[str, object]:
+    """A value is TOML if it reads as such, and otherwise a string: `512`, `1MiB`."""
+    return _pairs("--set", "vlen=512", entries, _setting, str.partition)
+
+
+def parse_shapes(entries: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    return _pairs("--shape", "image=1x3x224x224", entries, _shape, str.rpartition)
+
+
+def parse_dims(entries: Sequence[str]) -> dict[str, int | Range]:
+    return _pairs("--dim", "batch=8 or batch=1..32", entries, _dim, str.rpartition)
+
+
+def _pairs(
+    flag: str,
+    example: str,
+    entries: Sequence[str],
+    parse: Callable[[str], Value],
+    split: Callable[[str, str], tuple[str, str, str]],
+) -> dict[str, Value]:
+    """As with a C compiler's options, the last word on a name counts."""
+    pairs = {}
+    for entry in entries:
+        name, _, text = split(entry, "=")
+        try:
+            if not name or not text:
+                raise ValueError(entry)
+            pairs[name] = parse(text)
+        except ValueError:
+            raise Error(f"{flag} {entry}: write it as in {flag} {example}") from None
+        except Error as error:
+            raise Error(f"{flag} {entry}: {error}") from None
+    return pairs
+
+
+def _setting(text: str) -> object:
+    try:
+        content = tomllib.loads(f"value = {text}")
+    except tomllib.TOMLDecodeError:
+        return text
+    return content["value"] if len(content) == 1 else text
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.split("[xX,]", text)))
+
+
+def _dim(text: str) -> int | Range:
+    low, is_range, high = text.partition("..")
+    return Range(int(low), int(high)) if is_range else int(text)

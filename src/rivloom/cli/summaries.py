@@ -1,0 +1,182 @@
+"""What each command prints, for people and with `--json` for scripts."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rivloom.cli.terminal import Part, show, show_json, show_notices, show_table
+from rivloom.output.units import byte_text, count_text, time_text
+
+if TYPE_CHECKING:
+    from rivloom.expr import Array
+    from rivloom.runners.comparison import Comparison
+    from rivloom.runners.result import LayerResult, Result
+    from rivloom.runners.verification import Verification
+
+Json = dict[str, Any]
+
+_VALUES_SHOWN = 4
+
+
+def compiled(
+    report: Json, folder: Path | None, verification: Verification | None, as_json: bool
+) -> None:
+    show_notices(verification.notices if verification else ())
+    if as_json:
+        checked = {"verification": verification_json(verification)} if verification else {}
+        show_json(report | checked)
+        return
+    show_heading(report, "compiled for")
+    show_sizes(report)
+    if verification is not None:
+        show_cycles(verification.result)
+        show_verdict(verification)
+    if folder is not None:
+        show()
+        show(f"Wrote {folder}. Try: ", (f"rivloom run {shlex.quote(str(folder))}", "bold"))
+
+
+def ran(report: Json, result: Result, saved: Path | None, as_json: bool) -> None:
+    show_notices(result.notices)
+    if as_json:
+        show_json({"target": report["target"], **result_json(result)})
+        return
+    show_heading(report, "ran on" if result.runner == "sim" else "ran under QEMU as")
+    show_cycles(result)
+    show()
+    rows = [
+        [name, _type_text(array), _values_text(array)] for name, array in result.outputs.items()
+    ]
+    show_table(rows, "wlw", ["output", "type", "values"])
+    if saved is not None:
+        show()
+        show(f"Wrote {saved}.")
+
+
+def verified(report: Json, verification: Verification, as_json: bool) -> None:
+    show_notices(verification.notices)
+    if as_json:
+        show_json({"target": report["target"], **verification_json(verification)})
+        return
+    show_heading(report, "on")
+    if verification.layers:
+        show()
+        rows = [[layer.name, *_figures(layer.comparison)] for layer in verification.layers]
+        show_table(rows, "wrrrl", ["layer", "largest value", "error", "allowed", ""])
+    show_verdict(verification)
+
+
+def result_json(result: Result) -> Json:
+    return vars(result) | {
+        "layers": list(map(asdict, result.layers)),
+        "outputs": [
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+            for name, array in result.outputs.items()
+        ],
+    }
+
+
+def verification_json(verification: Verification) -> Json:
+    return {
+        "ok": verification.ok,
+        "outputs": list(map(asdict, verification.outputs)),
+        "layers": [{"name": at.name, **asdict(at.comparison)} for at in verification.layers],
+        "first_departure": verification.first_departure,
+        "problems": verification.problems,
+        "notices": verification.notices,
+        "run": result_json(verification.result),
+    }
+
+
+def show_heading(report: Json, verb: str) -> None:
+    source = Path(report["source"]["path"] or report["name"]).name
+    vlen = f", VLEN {report['vlen']}" if report["vlen"] else ""
+    show(f"{source} {verb} ", (report["target"], "bold"), (f" ({report['isa']}{vlen})", "dim"))
+
+
+def show_sizes(report: Json) -> None:
+    facts = [
+        (role, f"{port['name']}  {port['type']}[{', '.join(map(str, port['shape']))}]")
+        for role in ("input", "output")
+        for port in report[f"{role}s"]
+    ]
+    facts += [("dim", f"{dim['name']}  {dim['low']}..{dim['high']}") for dim in report["dims"]]
+    work = f"{count_text(report['macs'])} MACs{' at most' if report['dims'] else ''}"
+    facts += [
+        ("layers", f"{len(report['layers'])}, with {work}"),
+        *(
+            ("code", byte_text(report["code_bytes"])),
+            ("weights", byte_text(report["weight_bytes"])),
+        ),
+        *(("arena", byte_text(report["arena_bytes"])), ("stack", byte_text(report["stack_bytes"]))),
+    ]
+    facts += [
+        (name, f"{byte_text(use['used_bytes'])} of {byte_text(use['size_bytes'])}")
+        for name, use in report["memories"].items()
+    ]
+    show()
+    show_table([[(title, "dim"), text] for title, text in facts], "lw")
+
+
+def show_cycles(result: Result) -> None:
+    if result.cycles is None or result.latency_s is None:
+        return
+    macs = sum(layer.macs for layer in result.layers)
+    total = ["total", "", *_costs(macs, result.cycles, result.latency_s, result.share_of_peak)]
+    rows: list[list[Part]] = [*map(_layer_row, result.layers), [(cell, "bold") for cell in total]]
+    show()
+    show_table(rows, "wlrrrr", ["layer", "kind", "MACs", "cycles", "time", "of peak"])
+    warm = f" Warm: {result.warm_cycles:,} cycles." if result.warm_cycles else ""
+    note = f"{result.source.capitalize()}, from cold caches: {result.instructions:,} instructions."
+    show("  ", (note + warm, "dim"))
+
+
+def show_verdict(verification: Verification) -> None:
+    show()
+    rows = [[output.tensor, *_figures(output)] for output in verification.outputs]
+    show_table(rows, "wrrrl", ["output", "largest value", "error", "allowed", ""])
+    show()
+    if verification.ok:
+        show(("Verified", "bold green"), ": the results agree with onnxruntime.")
+        return
+    failed = ("Failed", "bold red")
+    for problem in verification.problems:
+        show(failed, f": {problem}")
+    wrong = [output for output in verification.outputs if not output.ok]
+    for output in wrong:
+        show(failed, f": output {output.tensor!r} departs from onnxruntime: {output.problem}.")
+    if first := next((layer for layer in verification.layers if not layer.comparison.ok), None):
+        show(failed, f": the first layer to depart is {first.name!r}: {first.comparison.problem}.")
+    elif wrong and not verification.layers:
+        show("`rivloom verify --per-layer` finds the first layer that departs.")
+
+
+def _layer_row(layer: LayerResult) -> list[Part]:
+    costs = _costs(layer.macs, layer.cycles, layer.latency_s, layer.share_of_peak)
+    return [layer.name, layer.kind, *costs]
+
+
+def _costs(macs: int, cycles: int, seconds: float, share: float | None) -> list[str]:
+    work = count_text(macs) if macs else ""
+    return [work, f"{cycles:,}", time_text(seconds), "" if share is None else f"{share:.0%}"]
+
+
+def _figures(comparison: Comparison) -> list[Part]:
+    error = "-" if comparison.error is None else f"{comparison.error:.1e}"
+    verdict = ("ok", "green") if comparison.ok else ("departs", "bold red")
+    return [f"{comparison.largest:.4g}", error, f"{comparison.allowed:.1e}", verdict]
+
+
+def _type_text(array: Array) -> str:
+    from rivloom.expr.dtypes import from_numpy
+
+    return f"{from_numpy(array.dtype)}{list(array.shape)}"
+
+
+def _values_text(array: Array) -> str:
+    values = array.flat[:_VALUES_SHOWN].tolist()
+    shown = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in values]
+    return " ".join(shown + ["..."] * (array.size > _VALUES_SHOWN))

@@ -1,0 +1,80 @@
+"""`rivloom targets`: list the built-in targets, print one, or check a file."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from rivloom.cli import terminal
+
+if TYPE_CHECKING:
+    from rivloom.targets import Target
+
+app = typer.Typer(help="List the built-in targets, print one, or check a target file.")
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
+
+
+@app.callback(invoke_without_command=True)
+def list_targets(context: typer.Context, as_json: Json = False) -> None:
+    from rivloom.targets import DEFAULT_TARGET, built_in_targets, load_target
+
+    if context.invoked_subcommand is not None:
+        return
+    targets = [load_target(name) for name in built_in_targets()]
+    if as_json:
+        terminal.show_json({"default": DEFAULT_TARGET, "targets": list(map(_facts, targets))})
+        return
+    for target in targets:
+        terminal.show((target.name, "bold"), " (default)" * (target.name == DEFAULT_TARGET))
+        terminal.show("  ", target.summary)
+        terminal.show("  ", (_outline(target), "dim"))
+
+
+@app.command()
+def show(name: Annotated[str, Argument(metavar="NAME")], as_json: Json = False) -> None:
+    """Print a target in full, as a file to start from."""
+    from rivloom.targets import load_target, target_text
+
+    target = load_target(name)
+    if as_json:
+        terminal.show_json(target.model_dump(mode="json", exclude_none=True))
+        return
+    for line in target_text(target).rstrip("\n").split("\n"):
+        terminal.show(line)
+
+
+@app.command()
+def check(file: Annotated[str, Argument(metavar="FILE")], as_json: Json = False) -> None:
+    """Check a target file, and say what is wrong with it."""
+    from rivloom.targets import load_target
+
+    target = load_target(file)
+    if as_json:
+        terminal.show_json({"ok": True, **_facts(target)})
+    else:
+        terminal.show((target.name, "bold"), " is a valid target: ", _outline(target))
+
+
+def _facts(target: "Target") -> dict[str, Any]:
+    from rivloom.runners.peak import peak_macs
+
+    return {
+        "name": target.name,
+        "summary": target.summary,
+        "isa": target.isa,
+        "abi": target.abi,
+        "vlen": target.vlen,
+        "clock_hz": target.core.clock,
+        "peak_f32_macs_per_cycle": peak_macs(target),
+    }
+
+
+def _outline(target: "Target") -> str:
+    from rivloom.runners.peak import peak_macs
+    from rivloom.targets.quantities import HERTZ
+
+    peak = peak_macs(target)
+    vlen = f", VLEN {target.vlen}" if target.instruction_set.elen else ""
+    speed = f", peak {peak:g} f32 MACs a cycle" if peak else ""
+    return f"{target.isa}{vlen}, {HERTZ.format(target.core.clock)}{speed}"
