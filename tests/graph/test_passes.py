@@ -123,7 +123,7 @@ def test_batch_norm_becomes_weights_and_one_addition(batch):
     conv, addition, _ = (n for n in graph.nodes if type(n.op).__name__ != "View")
     assert (conv.output.name, conv.sources) == ("", ("features",))
     assert (addition.output.name, addition.sources) == ("normal", ("features", "normal"))
-    assert str(addition.op.expr) == "x0 + x1"
+    assert str(addition.op.expr) == "$0 + $1"
 
 
 def test_any_affine_chain_folds_into_a_matrix_product():

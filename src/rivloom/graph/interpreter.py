@@ -100,10 +100,10 @@ def _run_primitive(op: Op, inputs: Sequence[Array], dims: Dims) -> Array:
     match op:
         case ops.Elementwise():
             types = {v.value: v for v in op.expr.variables}
-            bound = {types[f"x{n}"]: compact(x) for n, x in enumerate(inputs) if f"x{n}" in types}
+            bound = {types[f"${n}"]: compact(x) for n, x in enumerate(inputs) if f"${n}" in types}
             return _tabulate(op.shape, op.expr, dims, bound)
         case ops.View():
-            return _view(op, inputs[0], dims)
+            return apply_view(op, inputs[0], dims)
         case ops.Pad():
             widths = list(zip(op.before, op.after, strict=True))
             return np.pad(
@@ -160,7 +160,7 @@ def _tabulate(
     return np.broadcast_to(evaluate(element, {**variables, **bound}, sources), sizes)
 
 
-def _view(op: ops.View, source: Array, dims: Dims) -> Array:
+def apply_view(op: ops.View, source: Array, dims: Dims) -> Array:
     """Shares the source's memory wherever strides can express the view."""
     sizes = tuple(evaluate_dim(extent, dims) for extent in op.shape)
     if 0 in sizes:

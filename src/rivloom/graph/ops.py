@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
-from rivloom.expr import Dim, DType, Expr, as_dim, const, least, var
+from rivloom.expr import Dim, DType, Expr, as_dim, const, least, substitute, var
 from rivloom.expr.dtypes import BOOL
-from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value
+from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value, axes_of
 
 
 def _require(condition: bool, problem: str, *types: TensorType) -> None:
@@ -19,7 +19,7 @@ def _require(condition: bool, problem: str, *types: TensorType) -> None:
 
 def argument(position: int, dtype: DType) -> Expr:
     """The element of one input in an `Elementwise` expression."""
-    return var(f"x{position}", dtype)
+    return var(f"${position}", dtype)
 
 
 def identity_of(combine: str, dtype: DType) -> Expr:
@@ -271,6 +271,9 @@ class Formula:
     @property
     def type(self) -> TensorType:
         return TensorType(self.element.dtype, self.shape)
+
+    def at(self, index: Sequence[Dim]) -> Expr:
+        return substitute(self.element, dict(zip(axes_of(self.shape), index, strict=True)))
 
 
 def anchor_result(dtype: DType) -> Expr:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from rivloom.graph.ir import Graph, Node, Value
+from rivloom.graph.ir import Graph, Node, Value, axes_of
+from rivloom.graph.ops import View
 
 
 def replace_nodes(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Graph:
@@ -32,3 +33,18 @@ def replace_nodes(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) 
 def sources_of(nodes: Iterable[Node]) -> tuple[str, ...]:
     """The sources of a node that does the work of all these."""
     return tuple(dict.fromkeys(source for node in nodes for source in node.sources))
+
+
+def in_every_body(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+    """Run a pass on the bodies of the graph's control flow, and then on the graph."""
+
+    def with_rewritten_bodies(node: Node) -> Node:
+        bodies = [in_every_body(body, rewrite) for body in node.op.bodies]
+        return replace(node, op=node.op.with_bodies(*bodies)) if bodies else node
+
+    return rewrite(graph.with_nodes([with_rewritten_bodies(node) for node in graph.nodes]))
+
+
+def copy_of(value: Value) -> Node:
+    """A node that gives the same elements as a new value."""
+    return Node(View(value.shape, axes_of(value.shape)), (value,), (Value("", value.type),))

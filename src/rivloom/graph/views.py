@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rivloom.expr import Dim, Expr, as_dim, as_index, const, product
-from rivloom.expr.index import dot
+from rivloom.expr.index import dot, factors_of, terms_of
 from rivloom.graph.ir import Shape, ShapeError, axes_of
 from rivloom.graph.ops import View
 
@@ -81,3 +81,12 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             )
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
+
+
+def is_affine(index: Expr, axes: Collection[Expr]) -> bool:
+    """Whether `index` changes by a fixed stride along each of `axes`."""
+    for term in terms_of(index)[0]:
+        moving = [factor for factor in factors_of(term) if not factor.variables.isdisjoint(axes)]
+        if len(moving) > 1 or any(factor.op != "var" for factor in moving):
+            return False
+    return True

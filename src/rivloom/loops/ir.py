@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from functools import cached_property
 
-from rivloom.expr import Dim, DType, Expr, as_index, ceildiv, load
+from rivloom.expr import Dim, DType, Expr, as_index, ceildiv, load, loads_in
 
 
 class Space(Enum):
@@ -139,6 +140,8 @@ class Fail:
 class Call:
     function: Function
     buffers: tuple[Buffer, ...]
+    layer: str
+    """How messages and comments refer to the layer that it computes."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,9 @@ class Mark:
     name: str
 
 
-Statement = Let | Assign | Store | Prefetch | For | Vector | Strips | If | While | Fail | Call | Mark
+Statement = (
+    Let | Assign | Store | Prefetch | For | Vector | Strips | If | While | Fail | Call | Mark
+)
 Block = tuple[Statement, ...]
 
 
@@ -177,6 +182,15 @@ class Module:
     kernels: tuple[Function, ...]
     places: dict[Buffer, Place]
     """Where each buffer of the entry point lies."""
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return [each for each in walk_block(self.entry.body) if isinstance(each, Call)]
+
+    @cached_property
+    def layers(self) -> dict[str, str]:
+        """For each kernel's name, the first layer that calls it."""
+        return {call.function.name: call.layer for call in reversed(self.calls)}
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
@@ -208,6 +222,13 @@ def expressions_of(statement: Statement) -> tuple[Expr, ...]:
         case Call():
             return tuple(map(as_index, statement.function.dims))
     return ()
+
+
+def buffers_of(statement: Statement) -> list[Buffer]:
+    """What the statement itself reads, writes or passes on."""
+    if isinstance(statement, Call):
+        return list(statement.buffers)
+    return [found.value for found in loads_in(*expressions_of(statement))]
 
 
 def walk_block(block: Block) -> Iterator[Statement]:

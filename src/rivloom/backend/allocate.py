@@ -1,0 +1,183 @@
+"""Register allocation: a linear scan over live ranges with holes, in which an LMUL group takes
+aligned, consecutive registers.
+
+When nothing is free, the ranges that are used least for their length go to the stack, and the scan
+starts again. Free registers are handed out in rotation, so that a register is not reused at once
+and the scheduler, which runs afterwards, has room to move loads ahead.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterator
+from math import inf
+
+from rivloom.backend.abi import ALLOCATABLE
+from rivloom.backend.idioms import Idioms
+from rivloom.backend.liveness import Span, live_ranges
+from rivloom.backend.machine import MachineFunction, Operation, Register
+from rivloom.errors import MalformedError
+from rivloom.targets import Target
+
+_LOOP_WEIGHT = 8.0
+"""How much more often an instruction is taken to run for each loop around it."""
+
+
+def allocate_registers(function: MachineFunction, target: Target) -> None:
+    idioms = Idioms(target.instruction_set)
+    unspillable: set[Register] = set()
+    while True:
+        scan = _Scan(function, unspillable)
+        if not (spilled := scan.run()):
+            break
+        _spill(function, spilled, unspillable, idioms, target.vlen)
+    for register, number in scan.numbers.items():
+        register.number = number
+    for block in function.blocks:
+        block.operations = [op for op in block.operations if not _copies_to_itself(op)]
+
+
+def _copies_to_itself(op: Operation) -> bool:
+    return op.is_copy and any(op.writes[0].number == source.number for source in op.reads)
+
+
+class _Scan:
+    def __init__(self, function: MachineFunction, unspillable: set[Register]) -> None:
+        self.numbers: dict[Register, int] = {}
+        self._name = function.name
+        self._ranges = live_ranges(function)
+        self._taken: dict[tuple[str, int], list[Span]] = defaultdict(list)
+        self._owners: dict[tuple[str, int, int], Register] = {}
+        self._partners: dict[Register, list[Register]] = defaultdict(list)
+        self._turns: dict[tuple[str, int], int] = defaultdict(int)
+        self._weights: dict[Register, float] = defaultdict(float)
+        for block in function.blocks:
+            for op in block:
+                self._note(op, _LOOP_WEIGHT**block.depth)
+        for register, spans in self._ranges.items():
+            length = sum(stop - start for start, stop in spans)
+            fixed = register.number is not None or register in unspillable
+            self._weights[register] = inf if fixed else self._weights[register] / (length + 16)
+            if register.number is not None:
+                self._occupy(register, register.number)
+
+    def _note(self, op: Operation, frequency: float) -> None:
+        reads, writes = op.reads, op.writes
+        for register in (*reads, *writes):
+            self._weights[register] += frequency
+        if op.is_copy and reads:
+            self._partners[writes[0]].append(reads[0])
+            self._partners[reads[0]].append(writes[0])
+
+    def run(self) -> list[Register]:
+        """Assign what fits. Gives the rest."""
+        spilled: list[Register] = []
+        for register in sorted((r for r in self._ranges if r.number is None), key=self._urgency):
+            number = next(
+                (n for n in self._preferences(register) if self._is_free(register, n)), None
+            )
+            if number is None:
+                number, victims = self._cheapest_eviction(register)
+                spilled += victims
+                if victims == [register]:
+                    continue
+                for victim in victims:
+                    self._release(victim)
+            self._occupy(register, number)
+        return spilled
+
+    def _urgency(self, register: Register) -> tuple[bool, int, int]:
+        """Masks that are bound for v0 go first, then the larger groups, then in program order."""
+        for_v0 = register.file == "v" and any(
+            p.number == 0 for p in self._partners.get(register, ())
+        )
+        return not for_v0, -register.size, self._ranges[register][0][0]
+
+    def _candidates(self, register: Register) -> list[int]:
+        return [each.number or 0 for each in ALLOCATABLE[register.file][:: register.size]]
+
+    def _preferences(self, register: Register) -> Iterator[int]:
+        candidates = self._candidates(register)
+        for partner in self._partners.get(register, ()):
+            if (number := self.numbers.get(partner)) in candidates:
+                yield number
+        key = register.file, register.size
+        for _ in candidates:
+            self._turns[key] += 1
+            yield candidates[(self._turns[key] - 1) % len(candidates)]
+
+    def _conflicts(self, register: Register, number: int) -> Iterator[Register]:
+        for unit in range(number, number + register.size):
+            taken = self._taken[register.file, unit]
+            for start, stop in self._ranges[register]:
+                at = bisect_left(taken, (stop, 0))
+                while at and taken[at - 1][1] > start:
+                    at -= 1
+                    yield self._owners[register.file, unit, taken[at][0]]
+
+    def _is_free(self, register: Register, number: int) -> bool:
+        return next(self._conflicts(register, number), None) is None
+
+    def _cheapest_eviction(self, register: Register) -> tuple[int, list[Register]]:
+        best, number, victims = self._weights[register], 0, [register]
+        for candidate in self._candidates(register):
+            cost, found = 0.0, dict[Register, None]()
+            for other in self._conflicts(register, candidate):
+                cost += 0 if other in found else self._weights[other]
+                found[other] = None
+                if cost >= best:
+                    break
+            else:
+                best, number, victims = cost, candidate, list(found)
+        if best == inf:
+            raise MalformedError(f"{self._name}: one instruction needs more registers than exist")
+        return number, victims
+
+    def _occupy(self, register: Register, number: int) -> None:
+        self.numbers[register] = number
+        for unit in range(number, number + register.size):
+            for span in self._ranges[register]:
+                insort(self._taken[register.file, unit], span)
+                self._owners[register.file, unit, span[0]] = register
+
+    def _release(self, register: Register) -> None:
+        number = self.numbers.pop(register)
+        for unit in range(number, number + register.size):
+            taken = self._taken[register.file, unit]
+            for span in self._ranges[register]:
+                del taken[bisect_left(taken, span)]
+
+
+def _spill(
+    function: MachineFunction,
+    spilled: list[Register],
+    unspillable: set[Register],
+    idioms: Idioms,
+    vlen: int,
+) -> None:
+    """Keep each register in the frame, with a short-lived stand-in at each instruction."""
+    slots = {
+        register: function.reserve(idioms.slot_bytes(register, vlen))
+        for register in sorted(spilled, key=lambda each: each.file == "v")
+    }
+
+    def access(stand_in: Register, register: Register, store: bool) -> list[Operation]:
+        unspillable.update((stand_in, address := Register("x")))
+        return idioms.stack_access(stand_in, slots[register], address, store=store)
+
+    for block in function.blocks:
+        rewritten: list[Operation] = []
+        for op in block:
+            reads, writes = op.reads, op.writes
+            after: list[Operation] = []
+            for register in dict.fromkeys(each for each in (*reads, *writes) if each in slots):
+                stand_in = Register(register.file, register.size)
+                op.arguments = [stand_in if each is register else each for each in op.arguments]
+                if register in reads:
+                    rewritten += access(stand_in, register, store=False)
+                if register in writes:
+                    after += access(stand_in, register, store=True)
+            if op is not block.terminator:
+                rewritten += [op, *after]
+        block.operations = rewritten

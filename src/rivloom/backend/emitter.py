@@ -1,0 +1,209 @@
+"""Emits the instructions that the selector chooses, each as far out of the loops as it can go."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import inf
+
+from rivloom.backend.idioms import Idioms
+from rivloom.backend.machine import V0, ZERO, Argument, Block, Operation, Register, VectorState
+from rivloom.backend.patterns import GOALS, Goal, bits_of, stripped
+from rivloom.backend.selector import Match, Selector, home_of, immediate_for
+from rivloom.expr import Expr, walk
+from rivloom.isa.instruction import Kind
+from rivloom.isa.instruction_set import MissingInstructionError
+
+MUTABLE = 1 << 30
+"""The level of a value that may change at any statement."""
+
+Known = dict[tuple[Expr, Goal], Register]
+
+
+@dataclass(eq=False)
+class Scope:
+    """The function's body, a loop's, or a branch's."""
+
+    block: Block
+    """Where its next instruction goes. While a scope inside it is open, that is just before."""
+    is_loop: bool = False
+    known: Known = field(default_factory=dict)
+
+
+class Emitter:
+    """A variable's *level* is the position in `scopes` of the scope that defines it."""
+
+    def __init__(self, selector: Selector, first: Block) -> None:
+        self.selector = selector
+        self.idioms = Idioms(selector.target.instruction_set)
+        self.scopes = [Scope(first)]
+        self.lanes = 0
+        self.length: Register | int = 0
+        self.registers: dict[Expr, Register] = {}
+        self._levels: dict[Expr, int] = {}
+        self._fleeting: Known = {}
+        self._uses = Counter[Expr]()
+
+    def emit(self, *operations: Operation) -> None:
+        self.scopes[-1].block.operations += operations
+
+    def new_register(self, value: Expr, goal: Goal | None = None) -> Register:
+        goal = goal or home_of(value)
+        if goal is Goal.V:
+            return Register("v", self.selector.group_size(value.dtype, self.lanes))
+        return Register("v" if goal is Goal.FIRST else goal.value)
+
+    def define(self, variable: Expr, register: Register, level: int | None = None) -> None:
+        self.registers[variable] = register
+        self._levels[variable] = len(self.scopes) - 1 if level is None else level
+
+    def set_level(self, variable: Expr, level: int) -> None:
+        self._levels[variable] = level
+
+    def level_of(self, value: Expr) -> int:
+        if value.loads or value.varying:
+            return MUTABLE
+        return max((self._levels[variable] for variable in value.variables), default=0)
+
+    @contextmanager
+    def outside(self, level: int) -> Iterator[None]:
+        """Emit just before the scope at `level` for a while."""
+        inner = self.scopes[level:]
+        del self.scopes[level:]
+        yield
+        self.scopes += inner
+
+    def forget(self) -> None:
+        """Compute everything afresh from here on. That is cheaper than keeping it over a call."""
+        for scope in self.scopes:
+            scope.known.clear()
+
+    def compute(
+        self, value: Expr, goal: Goal | None = None, into: Register | None = None
+    ) -> Register:
+        """Evaluate the lowered expression of one statement."""
+        goal = goal or home_of(value)
+        self._begin(value, goal)
+        result = self._value(value, goal, into)
+        if into is not None and result is not into:
+            self.emit(self.idioms.copy(into, result))
+        return into or result
+
+    def perform(self, effect: Expr) -> None:
+        self._begin(effect, Goal.EFFECT)
+        match = self.selector.choose(effect, Goal.EFFECT, self.lanes).matches[0]
+        self.emit(self._operation(match, effect))
+
+    def branch(self, condition: Expr, label: str) -> None:
+        """End the current block with a branch that is taken if the condition holds."""
+        self._begin(condition, Goal.BRANCH)
+        choice = self.selector.choose(condition, Goal.BRANCH, self.lanes)
+        while choice.rewritten is not None:
+            choice = self.selector.choose(choice.rewritten, Goal.BRANCH, self.lanes)
+        op = self._operation(choice.matches[0], condition)
+        op.arguments[-1] = label
+        self.scopes[-1].block.terminator = op
+
+    def _begin(self, root: Expr, goal: Goal) -> None:
+        if self.selector.choose(root, goal, self.lanes).cost == inf:
+            raise MissingInstructionError(self.selector.explain(root, self.lanes))
+        self._fleeting = {}
+        self._uses = Counter(stripped(arg) for part in walk(root) for arg in part.args)
+
+    def _value(self, value: Expr, goal: Goal, into: Register | None = None) -> Register:
+        value = stripped(value)
+        if value in self.registers and goal is home_of(value):
+            return self.registers[value]
+        key = value, goal
+        level = self.level_of(value) if goal in (Goal.X, Goal.F) else MUTABLE
+        if level == MUTABLE:
+            if key not in self._fleeting:
+                self._fleeting[key] = self._produce(value, goal, into)
+            return self._fleeting[key]
+        for scope in self.scopes:
+            if key in scope.known:
+                return scope.known[key]
+        if into is not None and (value.op == "const" or level == len(self.scopes) - 1):
+            return self._produce(value, goal, into)
+        loops = (at for at in range(level + 1, len(self.scopes)) if self.scopes[at].is_loop)
+        with self.outside(next(loops, len(self.scopes))):
+            self.scopes[-1].known[key] = result = self._produce(value, goal, None)
+        return result
+
+    def _produce(self, value: Expr, goal: Goal, into: Register | None) -> Register:
+        choice = self.selector.choose(value, goal, self.lanes)
+        if choice.rewritten is not None:
+            return self._value(choice.rewritten, goal, into)
+        if not choice.matches:
+            if not bits_of(value):
+                return ZERO
+            result = into or Register("x")
+            self.emit(*self.idioms.constant(result, bits_of(value)))
+            return result
+        match = min(choice.matches, key=lambda each: self._needs_copy(each, into))
+        op = self._operation(match, value)
+        position = match.pattern.result
+        source = op.arguments[position]
+        if not isinstance(source, Register):
+            result = into or self.new_register(value, goal)
+        elif self._needs_copy(match, into):
+            result = self.new_register(value, goal)
+            self.emit(self.idioms.copy(result, source))
+        else:
+            result = source
+            self._fleeting.pop((match.bindings[position], goal), None)
+        op.arguments[position] = result
+        self.emit(op)
+        return result
+
+    def _needs_copy(self, match: Match, into: Register | None) -> bool:
+        """Whether the instruction would overwrite a source that may be needed again."""
+        source = match.bindings.get(match.pattern.result)
+        if source is None:
+            return False
+        if source in self.registers and match.pattern.goal is home_of(source):
+            return self.registers[source] is not into
+        if match.pattern.goal is not Goal.V:
+            return True
+        rewritten = self.selector.choose(source, Goal.V, self.lanes).rewritten is not None
+        return rewritten or self._uses[source] != 1
+
+    def _operation(self, match: Match, value: Expr) -> Operation:
+        """The matched instruction with its sources in place. They are emitted; it is not yet."""
+        pattern, instruction = match.pattern, match.pattern.instruction
+        arguments: list[Argument] = [0] * len(instruction.operands)
+        # The deepest source goes first, which keeps the fewest registers busy.
+        for position, part in sorted(match.bindings.items(), key=lambda item: -self._cost(item[1])):
+            operand = instruction.operands[position]
+            if operand.kind in GOALS:
+                arguments[position] = self._value(part, GOALS[operand.kind])
+            else:
+                arguments[position] = immediate_for(operand, part) or 0
+        for position, operand in enumerate(instruction.operands):
+            source = arguments[position]
+            if operand.kind in (Kind.MASK, Kind.ROUNDING):
+                arguments[position] = 1 if operand.kind is Kind.MASK else pattern.rounding
+            elif not operand.field.pieces and isinstance(source, Register):
+                self.emit(self.idioms.copy(V0, source))
+                arguments[position] = V0
+        vtype = self.selector.vtype(pattern, self.lanes)
+        typed = zip(instruction.operands, pattern.types, strict=True)
+        sizes = {(dtype.bits, dtype.kind.value == "bool") for o, dtype in typed if o.kind is Kind.V}
+        accesses = instruction.mentions("load") or instruction.mentions("store")
+        return Operation(
+            instruction,
+            arguments,
+            state=VectorState(self.length, vtype) if vtype else None,
+            buffer=next(p.value for p in _chain(value)) if accesses else None,
+            early_result=instruction.disjoint or len(sizes) > 1,
+        )
+
+    def _cost(self, value: Expr) -> float:
+        return self.selector.choose(value, home_of(value), self.lanes).cost
+
+
+def _chain(value: Expr) -> Iterator[Expr]:
+    """The accesses in `value`, outermost first."""
+    return (part for part in reversed(list(walk(value))) if part.op in ("load", "store"))

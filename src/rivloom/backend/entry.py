@@ -1,0 +1,55 @@
+"""The functions of the C interface: `run`, which calls the kernels, and `reset`."""
+
+from __future__ import annotations
+
+from rivloom.backend import abi
+from rivloom.backend.lower import Lowering
+from rivloom.backend.machine import ZERO, MachineFunction, Register
+from rivloom.backend.selector import Selector
+from rivloom.expr import Expr, binary, cast, equal, var
+from rivloom.expr.dtypes import INDEX
+from rivloom.isa.registers import CSRS
+from rivloom.loops import ir
+
+_PARAMETERS = ("weights", "arena", "state", "input", "output", "dims")
+"""The arguments of `run`, named as the spaces that they give."""
+
+
+def lower_entry(module: ir.Module, selector: Selector, uses_vectors: bool) -> MachineFunction:
+    arguments = {name: var(f"&{name}") for name in _PARAMETERS}
+    tables = {
+        space: ir.Buffer(f"{space.value}s", selector.word, 1 + max(ports))
+        for space in (ir.Space.INPUT, ir.Space.OUTPUT)
+        if (ports := [place.port for place in module.places.values() if place.space is space])
+    }
+    pointers = {table: arguments[space.value] for space, table in tables.items()}
+    for buffer, place in module.places.items():
+        base: Expr = arguments[place.space.value]
+        if place.space in tables:
+            base = cast(tables[place.space][place.port], INDEX)
+        pointers[buffer] = base + place.offset
+
+    lowering = Lowering(module.entry.name, selector, pointers)
+    needed = {place.space.value for place in module.places.values()}
+    for name, register in zip(_PARAMETERS, abi.ARGUMENTS, strict=False):
+        if name in needed:
+            lowering.receive(arguments[name], register)
+    if uses_vectors:
+        _check_vlen(lowering, selector.target.vlen)
+    if module.entry.dims:
+        lowering.block((ir.If(equal(arguments["dims"], 0), (ir.Fail(ir.Status.DIMS),)),))
+    lowering.block(module.entry.body)
+    return lowering.finish(returns_status=True)
+
+
+def _check_vlen(lowering: Lowering, vlen: int) -> None:
+    """Tiles, packed weights and spill slots are all sized for one vector length."""
+    vlenb, register = var("vlenb"), Register("x")
+    lowering.emitter.emit(lowering.emitter.idioms.op("csrrs", register, CSRS["vlenb"], ZERO))
+    lowering.addressing.define(vlenb, register)
+    lowering.block((ir.If(binary("ne", vlenb, vlen // 8), (ir.Fail(ir.Status.VLEN),)),))
+
+
+def lower_reset(selector: Selector) -> MachineFunction:
+    """`reset` clears the state, and no model has any."""
+    return Lowering("reset", selector, {}).finish(returns_status=False)

@@ -1,0 +1,67 @@
+"""The back end's passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rivloom.backend import abi
+from rivloom.backend.allocate import allocate_registers
+from rivloom.backend.entry import lower_entry, lower_reset
+from rivloom.backend.idioms import Idioms
+from rivloom.backend.listing import listing_of
+from rivloom.backend.lower import lower_kernel
+from rivloom.backend.machine import MachineFunction, verify_machine_function
+from rivloom.backend.schedule import schedule_function
+from rivloom.backend.selector import Selector
+from rivloom.backend.vector_state import place_vsetvli
+from rivloom.isa.assembler import Assembly, link
+from rivloom.isa.instruction_set import MissingInstructionError
+from rivloom.loops import ir
+from rivloom.progress import task
+
+Observer = Callable[[str, MachineFunction], None]
+"""Sees each function after the stage that it is told."""
+
+
+@dataclass(frozen=True)
+class Code:
+    assembly: Assembly
+    stack_bytes: int
+
+
+def generate_code(
+    module: ir.Module,
+    selector: Selector,
+    observe: Observer = lambda stage, function: None,
+) -> Code:
+    target = selector.target
+    idioms = Idioms(target.instruction_set)
+
+    def finish(function: MachineFunction) -> MachineFunction:
+        verify_machine_function(function)
+        observe("selected", function)
+        place_vsetvli(function, target)
+        allocate_registers(function, target)
+        observe("allocated", function)
+        schedule_function(function, target)
+        return function
+
+    kernels: list[MachineFunction] = []
+    with task("Generating code", len(module.kernels)) as advance:
+        for kernel in module.kernels:
+            try:
+                kernels.append(finish(lower_kernel(kernel, selector)))
+            except MissingInstructionError as error:
+                raise MissingInstructionError(f"{module.layers[kernel.name]}: {error}") from None
+            abi.add_frame(kernels[-1], idioms)
+            advance(1)
+    uses_vectors = any(op.instruction.is_vector for k in kernels for op in k.operations())
+    entry = finish(lower_entry(module, selector, uses_vectors))
+    abi.add_frame(entry, idioms, abi.registers_to_save([entry, *kernels]))
+
+    marks = {each.name for each in ir.walk_block(module.entry.body) if isinstance(each, ir.Mark)}
+    functions = [entry, lower_reset(selector), *kernels]
+    items = [item for function in functions for item in listing_of(function, marks)]
+    stack_bytes = entry.frame_bytes + max((kernel.frame_bytes for kernel in kernels), default=0)
+    return Code(link(items, target.instruction_set), stack_bytes)

@@ -1,0 +1,20 @@
+"""Turns allocated functions into the assembler's input."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from rivloom.backend.machine import MachineFunction, Register
+from rivloom.isa.assembler import Item, Label, Line
+
+
+def listing_of(function: MachineFunction, marks: Collection[str] = ()) -> Iterator[Item]:
+    """Labels appear where something jumps to them, or where they are among `marks`."""
+    targets = {block.terminator.label for block in function.blocks if block.terminator}
+    yield Label(function.name)
+    for block in function.blocks:
+        if block.label in targets or block.label in marks:
+            yield Label(block.label)
+        for op in block:
+            arguments = ((a.number or 0) if isinstance(a, Register) else a for a in op.arguments)
+            yield Line(op.instruction, tuple(arguments), op.comment)

@@ -1,0 +1,97 @@
+"""The memory plan: tensors whose lifetimes do not meet share addresses in one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import accumulate
+
+from rivloom.compiled import ALIGNMENT
+from rivloom.expr import greatest
+from rivloom.loops import ir
+
+
+@dataclass(frozen=True)
+class Plan:
+    offsets: dict[ir.Buffer, int]
+    arena_bytes: int
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def lifetimes_of(body: ir.Block, buffers: Collection[ir.Buffer]) -> dict[ir.Buffer, range]:
+    """The steps of the entry point through which each of `buffers` must keep its content."""
+    first: dict[ir.Buffer, int] = {}
+    last: dict[ir.Buffer, int] = {}
+
+    def visit(block: ir.Block, step: int) -> int:
+        for statement in block:
+            start = step = step + 1
+            for buffer in ir.buffers_of(statement):
+                first.setdefault(buffer, step)
+                last[buffer] = step
+            for inner in ir.blocks_of(statement):
+                step = visit(inner, step)
+            if isinstance(statement, ir.While):  # the next round reads it again
+                for inside in ir.walk_block((statement,)):
+                    last.update((b, step) for b in ir.buffers_of(inside) if first[b] <= start)
+        return step
+
+    visit(body, 0)
+    return {buffer: range(first[buffer], last[buffer] + 1) for buffer in first if buffer in buffers}
+
+
+def peak_bytes(lifetimes: dict[ir.Buffer, range]) -> int:
+    """The most that is alive at once, which no plan can beat."""
+    changes = [(life.start, greatest(buffer.bytes)) for buffer, life in lifetimes.items()]
+    changes += [(life.stop, -greatest(buffer.bytes)) for buffer, life in lifetimes.items()]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
+
+
+def plan_arena(lifetimes: dict[ir.Buffer, range]) -> Plan:
+    """Places one buffer at a time in the lowest gap that fits. No one order of buffers is best for
+    every model, so it tries a few."""
+    sizes = {buffer: aligned(greatest(buffer.bytes)) for buffer in lifetimes}
+    neighbours = _neighbours(lifetimes)
+    crowd = {b: sizes[b] + sum(sizes[other] for other in neighbours[b]) for b in sizes}
+    orders = (
+        sorted(sizes, key=lambda b: -sizes[b]),
+        sorted(sizes, key=lambda b: -sizes[b] * len(lifetimes[b])),
+        sorted(sizes, key=lambda b: -crowd[b]),
+        list(sizes),
+    )
+    plans = (_first_fit(order, sizes, neighbours) for order in orders)
+    return min(plans, key=lambda plan: plan.arena_bytes)
+
+
+def _neighbours(lifetimes: dict[ir.Buffer, range]) -> dict[ir.Buffer, list[ir.Buffer]]:
+    """For each buffer, the others that are alive at some moment when it is."""
+    table: dict[ir.Buffer, list[ir.Buffer]] = {buffer: [] for buffer in lifetimes}
+    alive: list[ir.Buffer] = []
+    for buffer in sorted(lifetimes, key=lambda b: lifetimes[b].start):
+        alive = [other for other in alive if lifetimes[other].stop > lifetimes[buffer].start]
+        for other in alive:
+            table[other].append(buffer)
+        table[buffer] += alive
+        alive.append(buffer)
+    return table
+
+
+def _first_fit(
+    order: list[ir.Buffer],
+    sizes: dict[ir.Buffer, int],
+    neighbours: dict[ir.Buffer, list[ir.Buffer]],
+) -> Plan:
+    offsets: dict[ir.Buffer, int] = {}
+    for buffer in order:
+        offset = 0
+        for start, size in sorted(
+            (offsets[b], sizes[b]) for b in neighbours[buffer] if b in offsets
+        ):
+            if start - offset >= sizes[buffer]:
+                break
+            offset = max(offset, start + size)
+        offsets[buffer] = offset
+    return Plan(offsets, max((offsets[b] + sizes[b] for b in offsets), default=0))

@@ -1,0 +1,193 @@
+"""Stand-ins for operations that a target has no instruction for.
+
+Selection tries these when no pattern matches. A scalar integer narrower than a register has
+undefined upper bits, so only operators that would notice extend their operands. A scalar boolean
+is exactly 0 or 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rivloom.expr import DType, Expr, binary, bitcast, cast, const, maximum, minimum, select
+from rivloom.expr.build import COMPARISONS
+from rivloom.expr.dtypes import BOOL, F32, I8, integer
+from rivloom.expr.node import node
+
+
+@dataclass(frozen=True)
+class Site:
+    word: DType
+    in_vector: bool
+
+    @property
+    def unsigned_word(self) -> DType:
+        return integer(self.word.bits, signed=False)
+
+
+Rewrite = Callable[[Expr, Site], Expr | None]
+
+_IGNORES_UPPER_BITS = frozenset({"add", "sub", "mul", "and", "or", "xor", "shl"})
+_INTEGER_BINARY = _IGNORES_UPPER_BITS | COMPARISONS | {"div", "rem", "shr", "min", "max"}
+_FLOAT_ARITHMETIC = COMPARISONS | {"add", "sub", "mul", "div", "min", "max", "sqrt", "fma"}
+
+
+def retype(value: Expr, dtype: DType) -> Expr:
+    """The same integer register under another type. It costs nothing."""
+    if value.op == "const" and not value.dtype.is_float:
+        return const(value.value, dtype)
+    return value if value.dtype is dtype else node("retype", dtype, (value,))
+
+
+def _operand_type(value: Expr) -> DType:
+    return value.args[-1].dtype if value.args else value.dtype
+
+
+def _compute_in_words(value: Expr, site: Site) -> Expr | None:
+    narrow = _operand_type(value)
+    if site.in_vector or value.op not in _INTEGER_BINARY or narrow.is_float:
+        return None
+    if narrow.bits >= site.word.bits:
+        return None
+    word = site.word if narrow.is_signed else site.unsigned_word
+    extend = retype if value.op in _IGNORES_UPPER_BITS else cast
+    left, right = (extend(arg, word) for arg in value.args)
+    if value.op in ("shl", "shr"):
+        right = retype(value.args[1], word) & narrow.bits - 1
+    return retype(binary(value.op, left, right), value.dtype)
+
+
+def _resize_scalar(value: Expr, site: Site) -> Expr | None:
+    if site.in_vector or value.op != "cast" or value.dtype.is_float:
+        return None
+    (source,) = value.args
+    if source.dtype.is_float or max(source.dtype.bits, value.dtype.bits) > site.word.bits:
+        return None
+    if source.dtype is BOOL or value.dtype.bits < source.dtype.bits:
+        return retype(source, value.dtype)
+    if value.dtype.bits < site.word.bits:
+        return retype(cast(source, site.word), value.dtype)
+    spare = site.word.bits - source.dtype.bits
+    return (
+        retype(source, site.word if source.dtype.is_signed else site.unsigned_word)
+        << spare
+        >> spare
+    )
+
+
+def _narrow_vector(value: Expr, site: Site) -> Expr | None:
+    """RVV narrows only by half, and only as part of a shift."""
+    source = _operand_type(value)
+    if (
+        not site.in_vector
+        or value.op != "cast"
+        or not (source.is_integer and value.dtype.is_integer)
+    ):
+        return None
+    if source.bits > 2 * value.dtype.bits:
+        return cast(cast(value.args[0], integer(source.bits // 2)), value.dtype)
+    if source.bits == 2 * value.dtype.bits and value.args[0].op != "shr":
+        return cast(node("shr", source, (value.args[0], const(0, source))), value.dtype)
+    if source.bits == 2 * value.dtype.bits:
+        return cast(node("or", source, (value.args[0], const(0, source))), value.dtype)
+    return None
+
+
+def _convert_in_steps(value: Expr, site: Site) -> Expr | None:
+    if value.op not in ("cast", "rint"):
+        return None
+    (source,), to = value.args, value.dtype
+    if source.dtype is BOOL:
+        return select(source, const(1, to), 0)
+    if to.is_float and source.dtype.is_integer and source.dtype.bits < 32:
+        return cast(cast(source, integer(32)), to)
+    if to.is_integer and source.dtype.is_float and to.bits < 32:
+        wide = node(value.op, integer(32), (source,))
+        return cast(minimum(maximum(wide, to.limits[0]), to.limits[1]), to)
+    if F32 not in (source.dtype, to) and (source.dtype.is_float or to.is_float):
+        narrow_float = any(each.is_float and each.bits < 32 for each in (source.dtype, to))
+        return node(value.op, to, (cast(source, F32),)) if narrow_float else None
+    return None
+
+
+def _compute_in_f32(value: Expr, site: Site) -> Expr | None:
+    narrow = _operand_type(value)
+    if value.op not in _FLOAT_ARITHMETIC or not narrow.is_float or narrow.bits >= 32:
+        return None
+    args = tuple(cast(arg, F32) for arg in value.args)
+    return cast(node(value.op, BOOL if value.dtype is BOOL else F32, args), value.dtype)
+
+
+def _compare_otherwise(value: Expr, site: Site) -> Expr | None:
+    if value.op not in ("eq", "ne", "le"):
+        return None
+    left, right = value.args
+    if left.dtype is BOOL:
+        return {"eq": ~(left ^ right), "ne": left ^ right, "le": ~left | right}[value.op]
+    if left.dtype.is_float:
+        return binary("eq", left, right) ^ 1 if value.op == "ne" else None
+    if value.op == "le":
+        return (right < left) ^ 1
+    difference = cast(left ^ right, integer(left.dtype.bits, signed=False))
+    return difference < 1 if value.op == "eq" else difference > 0
+
+
+def _choose_by_bits(value: Expr, site: Site) -> Expr | None:
+    if value.op != "select":
+        return None
+    condition, chosen, other = value.args
+    if value.dtype is BOOL:
+        return condition & chosen | ~condition & other
+    if site.in_vector or value.dtype.bits > site.word.bits:
+        return None
+    bits = integer(value.dtype.bits)
+    a, b = (retype(bitcast(arg, bits), site.word) for arg in (chosen, other))
+    return bitcast(retype(b ^ (a ^ b) & -retype(condition, site.word), bits), value.dtype)
+
+
+def _extremum_by_choice(value: Expr, site: Site) -> Expr | None:
+    if value.op not in ("min", "max") or value.dtype.is_float:
+        return None
+    left, right = value.args
+    if value.dtype is BOOL:
+        return left & right if value.op == "min" else left | right
+    return select(left < right, *((left, right) if value.op == "min" else (right, left)))
+
+
+def _change_sign(value: Expr, site: Site) -> Expr | None:
+    if value.op not in ("neg", "abs"):
+        return None
+    (operand,) = value.args
+    if value.dtype.is_float:
+        return binary("copysign", operand, 1 if value.op == "abs" else value)
+    return maximum(operand, -operand) if value.dtype.is_signed else operand
+
+
+def _invert_mask(value: Expr, site: Site) -> Expr | None:
+    if not (site.in_vector and value.dtype is BOOL and value.op == "xor"):
+        return None
+    mask, other = value.args
+    return ~node("and", BOOL, (mask, mask)) if other.op == "const" else None
+
+
+def _spread_boolean(value: Expr, site: Site) -> Expr | None:
+    """One boolean for all lanes becomes a mask by way of a byte."""
+    if not site.in_vector or value.dtype is not BOOL or value.varying:
+        return None
+    return node("ne", BOOL, (retype(value, I8), const(0, I8)))
+
+
+REWRITES: tuple[Rewrite, ...] = (
+    _compute_in_words,
+    _resize_scalar,
+    _narrow_vector,
+    _convert_in_steps,
+    _compute_in_f32,
+    _compare_otherwise,
+    _choose_by_bits,
+    _extremum_by_choice,
+    _change_sign,
+    _invert_mask,
+    _spread_boolean,
+)

@@ -1,0 +1,247 @@
+"""Finds the cheapest instructions for an expression, by dynamic programming over its nodes.
+
+Kernels also ask it what the target can do, and at what cost, before they choose a schedule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+
+from rivloom.backend.patterns import (
+    GOALS,
+    Bindings,
+    Goal,
+    Pattern,
+    bits_of,
+    matches,
+    patterns_of,
+    signature,
+    store,
+    stripped,
+    width,
+)
+from rivloom.backend.rewrites import REWRITES, Site, retype
+from rivloom.backend.words import WordLowering
+from rivloom.expr import LANE, DType, Expr, const, walk
+from rivloom.expr.dtypes import BOOL, integer
+from rivloom.expr.node import node
+from rivloom.isa.assembler import immediate_steps
+from rivloom.isa.instruction import Kind, Operand
+from rivloom.isa.instruction_set import MissingInstructionError
+from rivloom.isa.registers import VType
+from rivloom.targets import Target
+from rivloom.targets.timing import Timing, timing_of
+
+_CONSTANT_COST = 0.05
+"""For each instruction that builds a constant. It is small because constants leave loops."""
+
+
+@dataclass(frozen=True)
+class Match:
+    pattern: Pattern
+    bindings: Bindings
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How to get a value. With neither matches nor a rewrite, it is a variable or a constant."""
+
+    cost: float
+    matches: tuple[Match, ...] = ()
+    """Equally cheap. They may differ in which source they overwrite."""
+    rewritten: Expr | None = None
+
+
+_IMPOSSIBLE = Choice(inf)
+
+
+def home_of(value: Expr) -> Goal:
+    """The register file in which a value naturally lives."""
+    return Goal.V if value.varying else Goal.F if value.dtype.is_float else Goal.X
+
+
+def immediate_for(operand: Operand, value: Expr) -> int | None:
+    """What to put in an immediate field so that it stands for `value`, if anything will do."""
+    if value.op != "const":
+        return None
+    bits = bits_of(value)
+    if operand.kind is Kind.UNSIGNED:
+        bits %= 1 << value.dtype.bits
+    return bits if bits in operand.field.values else None
+
+
+class Selector:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.word = integer(target.xlen)
+        self._patterns = patterns_of(target.instruction_set)
+        self._best: dict[tuple[Expr, Goal, int], Choice] = {}
+        self._direct: dict[tuple[Expr, Goal, int], Choice] = {}
+
+    def cost(self, value: Expr, lanes: int = 0, into: Expr | None = None) -> float:
+        """Roughly the cycles to compute a loop IR expression on `lanes` lanes, and to store it if
+        `into` is an element. Infinite if the target cannot."""
+        lowering = WordLowering(self.word)
+        try:
+            if into is not None and into.op == "load":
+                root, goal = store(*lowering.lower_store(into, value)), Goal.EFFECT
+            else:
+                root, goal = lowering.lower(value), home_of(value if into is None else into)
+        except MissingInstructionError:
+            return inf
+        if self.choose(root, goal, lanes).cost == inf:
+            return inf
+        return sum(self._price(pattern, lanes) for pattern in self._cover(root, goal, lanes, set()))
+
+    def timing(self, value: Expr, lanes: int, into: Expr | None = None) -> Timing:
+        """The timing of the last instruction of what `cost` prices."""
+        lowering = WordLowering(self.word)
+        if into is None:
+            root, goal = lowering.lower(value), home_of(value)
+        else:
+            root, goal = store(*lowering.lower_store(into, value)), Goal.EFFECT
+        pattern = next(self._cover(root, goal, lanes, set()))
+        return timing_of(self.target, pattern.instruction, self.vtype(pattern, lanes))
+
+    def _cover(
+        self, value: Expr, goal: Goal, lanes: int, seen: set[tuple[Expr, Goal]]
+    ) -> Iterator[Pattern]:
+        """The chosen patterns, root first, with shared parts counted once."""
+        if (value, goal) in seen:
+            return
+        seen.add((value, goal))
+        choice = self.choose(value, goal, lanes)
+        if choice.rewritten is not None:
+            yield from self._cover(choice.rewritten, goal, lanes, seen)
+        for match in choice.matches[:1]:
+            if value.variables:
+                yield match.pattern
+            for position, part in match.bindings.items():
+                if inner := GOALS.get(match.pattern.instruction.operands[position].kind):
+                    yield from self._cover(part, inner, lanes, seen)
+
+    def vtype(self, pattern: Pattern, lanes: int) -> VType | None:
+        """The vector type under which the pattern's instruction works on `lanes` lanes."""
+        if not pattern.instruction.uses_vtype:
+            return None
+        widths = self._vector_widths(pattern)
+        sew = pattern.sew if pattern.instruction.uses_sew else max(widths, default=8)
+        return VType(sew, (lanes * sew).bit_length() - self.target.vlen.bit_length())
+
+    def group_size(self, dtype: DType, lanes: int) -> int:
+        return max(1, lanes * width(dtype) // self.target.vlen)
+
+    def _vector_widths(self, pattern: Pattern) -> list[int]:
+        typed = zip(pattern.instruction.operands, pattern.types, strict=True)
+        return [
+            dtype.bits for operand, dtype in typed if operand.kind is Kind.V and dtype is not BOOL
+        ]
+
+    def _price(self, pattern: Pattern, lanes: int) -> float:
+        vtype = self.vtype(pattern, lanes) if lanes else None
+        if pattern.instruction.is_vector:
+            if vtype is None or vtype.lmul_log2 < -3:
+                return inf
+            widest = max(vtype.sew, *self._vector_widths(pattern), 0)
+            if widest * lanes > 8 * self.target.vlen:
+                return inf
+            if not vtype.is_supported(self.target.instruction_set.elen):
+                return inf
+        timing = timing_of(self.target, pattern.instruction, vtype)
+        return timing.occupancy + timing.latency / 16
+
+    def choose(self, value: Expr, goal: Goal, lanes: int) -> Choice:
+        """The best way to get a lowered expression to `goal`, perhaps from another file."""
+        value = stripped(value)
+        key = value, goal, lanes
+        if key not in self._best:
+            self._best[key] = best = self._in_place(value, goal, lanes)
+            if not value.varying and best.cost > 0:
+                for pattern in self._patterns.get((goal, ("move", width(value.dtype))), ()):
+                    best = _better(best, self._move(pattern, value, lanes))
+            self._best[key] = best
+        return self._best[key]
+
+    def _move(self, pattern: Pattern, value: Expr, lanes: int) -> Choice:
+        position = pattern.leaves[stripped(pattern.tree)]
+        operand = pattern.instruction.operands[position]
+        if operand.kind in GOALS:
+            source = GOALS[operand.kind]
+            cost = inf if source is pattern.goal else self._in_place(value, source, lanes).cost
+        else:
+            cost = inf if immediate_for(operand, value) is None else 0
+        if cost == inf:
+            return _IMPOSSIBLE
+        price = self._price(pattern, lanes)
+        if value.op == "const" and not pattern.instruction.is_vector:
+            price = _CONSTANT_COST
+        return Choice(cost + price, (Match(pattern, {position: value}),))
+
+    def _in_place(self, value: Expr, goal: Goal, lanes: int) -> Choice:
+        """The best way that ends in `goal`'s file without a move."""
+        key = value, goal, lanes
+        if key not in self._direct:
+            self._direct[key] = _IMPOSSIBLE  # a rewrite may lead back here
+            self._direct[key] = self._search(value, goal, lanes)
+        return self._direct[key]
+
+    def _search(self, value: Expr, goal: Goal, lanes: int) -> Choice:
+        if goal is Goal.X and value.dtype.bits > self.word.bits:
+            return _IMPOSSIBLE
+        if value.op in ("var", "vector") and value is not LANE and goal is home_of(value):
+            return Choice(0)
+        if value.op == "const" and goal is Goal.X:
+            steps = immediate_steps(bits_of(value), self.word.bits) if bits_of(value) else ()
+            return Choice(_CONSTANT_COST * len(steps))
+        if value.op == "retype" and goal is Goal.X:
+            return Choice(self.choose(value.args[0], goal, lanes).cost, rewritten=value.args[0])
+        if value.varying and goal in (Goal.X, Goal.F, Goal.FIRST):
+            return _IMPOSSIBLE
+        best = _IMPOSSIBLE
+        for pattern in self._patterns.get((goal, signature(value)), ()):
+            if (price := self._price(pattern, lanes)) < inf:
+                for bindings in matches(pattern, value):
+                    cost = price + self._operands_cost(pattern, bindings, lanes)
+                    best = _better(best, Choice(cost, (Match(pattern, bindings),)))
+        return best if best.cost < inf else self._rewrite(value, goal, lanes)
+
+    def _operands_cost(self, pattern: Pattern, bindings: Bindings, lanes: int) -> float:
+        total = 0.0
+        for position, part in bindings.items():
+            operand = pattern.instruction.operands[position]
+            if operand.kind in GOALS:
+                total += self.choose(part, GOALS[operand.kind], lanes).cost
+            elif immediate_for(operand, part) is None:
+                return inf
+        return total
+
+    def _rewrite(self, value: Expr, goal: Goal, lanes: int) -> Choice:
+        if goal is Goal.BRANCH:
+            tested = node("ne", BOOL, (retype(value, self.word), const(0, self.word)))
+            candidates = [tested] if value.op != "ne" or value.args[0].op != "retype" else []
+        elif goal is Goal.V or goal is home_of(value) or value.op == "select":
+            site = Site(self.word, goal is Goal.V)
+            candidates = [new for rewrite in REWRITES if (new := rewrite(value, site)) is not None]
+        else:
+            candidates = []
+        costs = [Choice(self.choose(new, goal, lanes).cost, rewritten=new) for new in candidates]
+        return min(costs, key=lambda choice: choice.cost, default=_IMPOSSIBLE)
+
+    def explain(self, value: Expr, lanes: int) -> str:
+        """Names the innermost operation of a lowered expression that cannot be selected."""
+        for part in walk(value):
+            goal = Goal.EFFECT if part.op in ("store", "call") else home_of(part)
+            in_address = LANE in part.variables and not part.loads
+            if not in_address and part.args and self.choose(part, goal, lanes).cost == inf:
+                operands = dict.fromkeys(each.dtype.name for each in (part.args[-1], part))
+                types = part.dtype.name if part.op == "load" else " to ".join(operands)
+                return f"the target has no instruction for {part.op} of {types}"
+        return f"the target has no registers for {value.dtype}"
+
+
+def _better(first: Choice, second: Choice) -> Choice:
+    if first.matches and abs(first.cost - second.cost) < 1e-9:
+        return Choice(first.cost, first.matches + second.matches)
+    return second if second.cost < first.cost else first

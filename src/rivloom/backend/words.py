@@ -1,0 +1,123 @@
+"""Turns the loop IR's expressions into ones over machine types, which patterns can match.
+
+Indices become register-wide integers, subscripts become addresses, booleans in memory become
+bytes, and elementary functions become arithmetic.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import mul
+
+from rivloom.expr import LANE, DType, Expr, binary, cast, const, least, linear_in, select, var
+from rivloom.expr.build import rebuild
+from rivloom.expr.dtypes import BOOL, INDEX, U8
+from rivloom.expr.index import terms_of
+from rivloom.expr.math import FUNCTIONS, expand_functions
+from rivloom.expr.node import load, node
+from rivloom.isa.instruction_set import MissingInstructionError
+from rivloom.loops.ir import Buffer
+
+
+class WordLowering:
+    """On its own it serves to estimate costs. Code generation overrides how indices and addresses
+    are computed."""
+
+    def __init__(self, word: DType) -> None:
+        self.word = word
+        self._lowered: dict[Expr, Expr] = {}
+
+    def lower(self, value: Expr) -> Expr:
+        """Lower the expression of one statement."""
+        self._lowered = {}
+        return self._lower(value)
+
+    def lower_store(self, element: Expr, value: Expr) -> tuple[Expr, Expr]:
+        stored = self.lower(select(value, const(1, U8), 0) if value.dtype is BOOL else value)
+        return self._access(element), stored
+
+    def _lower(self, value: Expr) -> Expr:
+        if value not in self._lowered:
+            self._lowered[value] = self._translate(value)
+        return self._lowered[value]
+
+    def _translate(self, value: Expr) -> Expr:
+        if value.op == "load":
+            access = self._access(value)
+            return cast(access, BOOL) if value.dtype is BOOL else access
+        if value.dtype is INDEX:
+            return self.index(value)
+        if value.op in FUNCTIONS:
+            return expand_functions(node(value.op, value.dtype, (self._lower(value.args[0]),)))
+        args = tuple(map(self._lower, value.args))
+        if value.op == "sub" and args[1].op == "const" and value.dtype.is_integer:
+            return args[0] + -int(args[1].value)
+        return rebuild(value, args)
+
+    def _access(self, element: Expr) -> Expr:
+        buffer: Buffer = element.value
+        dtype = U8 if buffer.dtype is BOOL else buffer.dtype
+        linear = linear_in(element.args[0], LANE)
+        if linear is None or linear[1].varying or dtype.bits % 8:
+            raise MissingInstructionError(f"the target has no instruction that accesses {element}")
+        stride, first = (part * (dtype.bits // 8) for part in linear)
+        if not stride.variables and not stride.value:
+            base, offset = self.address(buffer, first, with_offset=True)
+            return load(buffer, dtype, node("add", self.word, (base, const(offset, self.word))))
+        base, _ = self.address(buffer, first, with_offset=False)
+        return load(buffer, dtype, base + cast(LANE, self.word) * self.index(stride))
+
+    def address(self, buffer: Buffer, offset: Expr, with_offset: bool) -> tuple[Expr, int]:
+        """A register and, if the instruction has room for one, a constant to add to it."""
+        return var("address", self.word), 0
+
+    def variable(self, index: Expr) -> Expr:
+        return cast(LANE, self.word) if index is LANE else var(index.value, self.word)
+
+    def depth(self, index: Expr) -> int:
+        """Sums add their terms in this order, so that partial sums can leave inner loops."""
+        return 0
+
+    def index(self, index: Expr) -> Expr:
+        match index.op:
+            case "const":
+                return const(index.value, self.word)
+            case "var" | "vector":
+                return self.variable(index)
+            case "sum":
+                return self._sum(index)
+            case "product":
+                return reduce(mul, map(self.index, sorted(index.args, key=self.depth)))
+            case "floordiv" | "mod":
+                return self._division(index)
+            case "cast" | "rint":
+                return rebuild(node(index.op, self.word), (self._lower(index.args[0]),))
+            case "select":
+                return select(*map(self._lower, index.args))
+        return binary(index.op, *map(self.index, index.args))
+
+    def _sum(self, index: Expr) -> Expr:
+        terms, constant = terms_of(index)
+        parts = []
+        for term in sorted(terms, key=self.depth):
+            scale, part = abs(terms[term]), self.index(term)
+            part = part << scale.bit_length() - 1 if scale.bit_count() == 1 else part * scale
+            parts.append(part if terms[term] > 0 else -part)
+        return reduce(_add_or_subtract, parts) + constant
+
+    def _division(self, index: Expr) -> Expr:
+        dividend, divisor = map(self.index, index.args)
+        if divisor.op == "const" and divisor.value.bit_count() == 1:
+            mask: int = divisor.value - 1
+            return dividend & mask if index.op == "mod" else dividend >> mask.bit_length()
+        result = binary("rem" if index.op == "mod" else "div", dividend, divisor)
+        if least(index.args[0]) >= 0:
+            return result
+        # Truncation rounded a negative quotient up wherever it left a negative remainder.
+        rounded_up = binary("rem", dividend, divisor) >> self.word.bits - 1
+        return result + (rounded_up & divisor if index.op == "mod" else rounded_up)
+
+
+def _add_or_subtract(total: Expr, part: Expr) -> Expr:
+    negated = part.op == "sub" and part.args[0].op == "const" and part.args[0].value == 0
+    return total - part.args[1] if negated else total + part

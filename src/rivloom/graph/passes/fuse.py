@@ -1,0 +1,179 @@
+"""Groups primitives into `Fused` nodes, each of which becomes one kernel.
+
+A view disappears into its readers wherever their accesses stay affine; elsewhere it remains as a
+copy. Then each node merges into its only reader, if that computes no element twice.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rivloom.expr import Expr, as_dim, linear_in, load, loads_in, replace_loads, substitute, walk
+from rivloom.expr.index import dot, product
+from rivloom.graph import ops
+from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
+from rivloom.graph.ops import Formula, Fused
+from rivloom.graph.passes.dead_code import remove_dead_code
+from rivloom.graph.passes.layout import Layouts, wants_channels_last
+from rivloom.graph.rewrite import sources_of
+from rivloom.graph.views import is_affine
+
+MAX_INPUTS = 8
+"""A kernel takes each input in a register."""
+MAX_OPERATIONS = 96
+"""In one expression. It bounds a kernel's size, and the work of each merge."""
+
+_TAKES_EPILOGUE = (type(None), ops.Conv, ops.MatMul, ops.Pool, ops.Reduce)
+_TAKES_PROLOGUE = (ops.Reduce, ops.Concat, ops.Pad)
+
+
+def fuse(graph: Graph, layouts: Layouts) -> Graph:
+    return _merge_into_readers(remove_dead_code(_absorb_views(graph, layouts)), layouts)
+
+
+def _offsets(formula: Formula, inputs: Sequence[Value], layouts: Layouts) -> list[Expr]:
+    """Where each load falls in memory. A constant's layout is still open, so all its subscripts
+    count."""
+    offsets: list[Expr] = []
+    for found in loads_in(formula.element):
+        value = inputs[found.value]
+        offsets += [dot(found.args, layouts.strides(value))] if value.data is None else found.args
+    return offsets
+
+
+def _reads_affinely(formula: Formula, inputs: Sequence[Value], layouts: Layouts) -> bool:
+    axes = axes_of(formula.shape)
+    return all(is_affine(offset, axes) for offset in _offsets(formula, inputs, layouts))
+
+
+def _is_small(formula: Formula) -> bool:
+    return sum(1 for part in walk(formula.element) if part.args) <= MAX_OPERATIONS
+
+
+def _whole(value: Value, position: int = 0) -> Formula:
+    return Formula(value.shape, load(position, value.dtype, *axes_of(value.shape)))
+
+
+def _absorb_views(graph: Graph, layouts: Layouts) -> Graph:
+    views: dict[Value, Node] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if node.op.bodies:
+            nodes.append(node)
+            continue
+        inputs: dict[Value, int] = {}
+        operands: list[Formula] = []
+        absorbed = [node]
+        for position, value in enumerate(node.inputs):
+            formula, view = _whole(value), views.get(value)
+            if view and _can_read_through(node, position, view, layouts):
+                formula, value = _epilogue(view), view.inputs[0]
+                absorbed.append(view)
+            number = inputs.setdefault(value, len(inputs))
+            operands.append(
+                replace(formula, element=load(number, value.dtype, *formula.element.args))
+            )
+        nodes.append(
+            Node(_as_fused(node, operands), tuple(inputs), node.outputs, sources_of(absorbed))
+        )
+        if isinstance(node.op, ops.View):
+            views[node.output] = nodes[-1]
+    return graph.with_nodes(nodes)
+
+
+def _epilogue(node: Node) -> Formula:
+    assert isinstance(node.op, Fused)
+    return node.op.epilogue
+
+
+def _can_read_through(reader: Node, position: int, view: Node, layouts: Layouts) -> bool:
+    formula = _epilogue(view)
+    if isinstance(reader.op, ops.View):
+        return _is_small(formula)
+    if not _reads_affinely(formula, view.inputs, layouts):
+        return False
+    if position or not wants_channels_last(reader.op) or formula.shape[1] == 1:
+        return True
+    offset = dot(formula.element.args, layouts.strides(view.inputs[0]))
+    along_channels = linear_in(offset, axes_of(formula.shape)[1])
+    return along_channels is not None and as_dim(along_channels[0]) == 1
+
+
+def _as_fused(node: Node, operands: Sequence[Formula]) -> Fused:
+    op, shape = node.op, node.output.shape
+    if isinstance(op, ops.View):
+        return Fused(None, (), Formula(shape, operands[0].at(op.index)))
+    if isinstance(op, ops.Elementwise):
+        elements = {ops.argument(n, x.element.dtype): x.element for n, x in enumerate(operands)}
+        return Fused(None, (), Formula(shape, substitute(op.expr, elements)))
+    return Fused(op, tuple(operands), Formula(shape, ops.anchor_result(node.output.dtype)))
+
+
+def _merge_into_readers(graph: Graph, layouts: Layouts) -> Graph:
+    """Works backwards, so that a value with several readers merges once they have become one."""
+    nodes: dict[int, Node] = dict(enumerate(graph.nodes))
+    readers: dict[Value, set[int]] = defaultdict(set)
+    for position, node in nodes.items():
+        for value in node.inputs:
+            readers[value].add(position)
+    outputs = set(graph.outputs)
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if node.op.bodies or node.output in outputs or len(readers[node.output]) != 1:
+            continue
+        (reader,) = readers[node.output]
+        if (merged := _merged(node, nodes[reader], layouts)) is not None:
+            nodes[reader] = merged
+            del nodes[position]
+            for value in node.inputs:
+                readers[value].discard(position)
+                readers[value].add(reader)
+    return graph.with_nodes(list(nodes.values()))
+
+
+def _merged(producer: Node, reader: Node, layouts: Layouts) -> Node | None:
+    first, second = producer.op, reader.op
+    if not isinstance(first, Fused) or not isinstance(second, Fused):
+        return None
+    inputs = [v for v in dict.fromkeys(reader.inputs + producer.inputs) if v is not producer.output]
+    if len(inputs) > MAX_INPUTS or not _may_merge(
+        first, second, reader.inputs.index(producer.output)
+    ):
+        return None
+
+    def renumbered(formula: Formula, old_inputs: Sequence[Value]) -> Formula:
+        def read(found: Expr) -> Expr:
+            if old_inputs[found.value] is producer.output:
+                return renumbered(first.epilogue, producer.inputs).at(found.args)
+            return load(inputs.index(old_inputs[found.value]), found.dtype, *found.args)
+
+        return replace(formula, element=replace_loads(formula.element, read))
+
+    main, other = (producer, reader) if first.anchor or not second.anchor else (reader, producer)
+    anchored = first if main is producer else second
+    operands = tuple(renumbered(operand, main.inputs) for operand in anchored.operands)
+    op = Fused(anchored.anchor, operands, renumbered(second.epilogue, reader.inputs))
+    formulas = (*operands, op.epilogue)
+    if not all(_is_small(each) and _reads_affinely(each, inputs, layouts) for each in formulas):
+        return None
+    return Node(op, tuple(inputs), reader.outputs, sources_of((main, other)))
+
+
+def _may_merge(producer: Fused, reader: Fused, position: int) -> bool:
+    """Whether the reader takes each of the producer's elements once, where it can compute."""
+    reads: list[tuple[bool, Shape, Expr]] = [
+        (formula is reader.epilogue, formula.shape, found)
+        for formula in (*reader.operands, reader.epilogue)
+        for found in loads_in(formula.element)
+        if found.value == position
+    ]
+    if len(reads) != 1:
+        return False
+    ((in_epilogue, shape, found),) = reads
+    if producer.anchor is not None:
+        in_place = shape == producer.epilogue.shape and found.args == axes_of(shape)
+        return in_place and reader.anchor is None and isinstance(producer.anchor, _TAKES_EPILOGUE)
+    if product(shape) != producer.epilogue.type.size:
+        return False
+    return isinstance(reader.anchor, _TAKES_EPILOGUE if in_epilogue else _TAKES_PROLOGUE)

@@ -1,0 +1,187 @@
+"""One form for matrix products, convolutions and pools, which the register-tiled kernels work on.
+
+    result[group, positions, column] = combined over taps and k:
+        left[group, positions + taps, k] * right[group, taps, k, column]
+
+Columns go in the vector lanes. The last slide's positions are the rows of a register tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from rivloom.expr import Array, Dim, Expr, as_dim, greatest, product, substitute, var, walk
+from rivloom.expr.dtypes import INDEX
+from rivloom.graph import ops
+from rivloom.graph.interpreter import apply_view
+from rivloom.graph.ir import Shape, axes_of
+from rivloom.kernels.kernel import KernelBuilder
+from rivloom.kernels.nest import Axis, new_axis
+from rivloom.kernels.sliding import Slide
+
+Point = Mapping[Expr, Dim]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A constant right operand."""
+
+    position: int
+    dense: Callable[[Array], Array]
+    """From the input's data to an array shaped (*groups, *taps, depth, columns)."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    groups: tuple[Axis, ...]
+    slides: tuple[Slide, ...]
+    depth: Axis
+    columns: Axis
+    left: Expr
+    right: Expr | None
+    """None for a pool."""
+    weights: Weights | None
+    combine: str
+    place: Expr
+    epilogue: Expr
+
+    @property
+    def lines(self) -> tuple[Slide, ...]:
+        """The slides outside the tiled one."""
+        return self.slides[:-1]
+
+    @property
+    def width(self) -> Slide:
+        return self.slides[-1]
+
+    @property
+    def taps(self) -> int:
+        return greatest(product(slide.window.size for slide in self.slides))
+
+    @property
+    def is_channelwise(self) -> bool:
+        """Whether each column reads only its own input, as in pools and depthwise convolution."""
+        return self.columns.variable in self.left.variables or self.right is None
+
+
+def contraction_of(builder: KernelBuilder) -> Contraction | None:
+    op = builder.problem.op
+    if 0 in [size for operand in op.operands for size in operand.shape]:
+        return None
+    match op.anchor:
+        case ops.MatMul():
+            found = _from_matmul(builder)
+        case ops.Conv() | ops.Pool():
+            found = _from_windows(builder, op.anchor)
+        case _:
+            return None
+    return _join_slides(found)
+
+
+def _slide(number: int, outputs: Dim, inputs: Dim, window: ops.Window = ops.Window()) -> Slide:  # noqa: B008
+    position = var(f"position{number}", INDEX, (0, max(greatest(outputs), greatest(inputs))))
+    return Slide(position, new_axis(f"tap{number}", window.size).variable, outputs, inputs, window)
+
+
+def _build(
+    builder: KernelBuilder,
+    axes: tuple[tuple[Axis, ...], tuple[Slide, ...], Axis, Axis],
+    indices: Sequence[Sequence[Dim]],
+    combine: str = "add",
+) -> Contraction:
+    """`indices` has the subscripts of the result, and then those of each operand."""
+    op, (groups, slides, depth, columns) = builder.problem.op, axes
+    left, *right = (
+        builder.in_memory(f).at(i) for f, i in zip(op.operands, indices[1:], strict=True)
+    )
+    weights = None
+    if right:
+        taps = [Axis(slide.tap, slide.window.size) for slide in slides]
+        weights = _weights(builder, op.operands[1].at(indices[2]), [*groups, *taps, depth, columns])
+    place, epilogue = builder.output.at(indices[0]), builder.in_memory(op.epilogue).at(indices[0])
+    return Contraction(*axes, left, right[0] if right else None, weights, combine, place, epilogue)
+
+
+def _weights(builder: KernelBuilder, element: Expr, axes: Sequence[Axis]) -> Weights | None:
+    shape: Shape = tuple(axis.stop for axis in axes)
+    static = all(isinstance(size, int) for size in shape)
+    static = static and element.variables <= {axis.variable for axis in axes}
+    if not static or not builder.problem.inputs[element.value].is_constant:
+        return None
+    renamed = dict(zip((axis.variable for axis in axes), axes_of(shape), strict=True))
+    view = ops.View(shape, substitute(element, renamed).args)
+    return Weights(element.value, lambda data: apply_view(view, data, {}))
+
+
+def _from_matmul(builder: KernelBuilder) -> Contraction:
+    """Batch axes along which the right operand stays the same are just more rows."""
+    left, right = builder.problem.op.operands
+    depth, columns = new_axis("k", left.shape[-1]), new_axis("column", right.shape[-1])
+    groups: list[Axis] = []
+    slides: list[Slide] = []
+    outer: list[Expr] = []
+    for number, (size, axis) in enumerate(zip(left.shape[:-1], axes_of(left.shape), strict=False)):
+        if number < len(left.shape) - 2 and axis in right.element.variables:
+            groups.append(new_axis(f"group{number}", size))
+            outer.append(groups[-1].variable)
+        else:
+            slides.append(_slide(number, size, size))
+            outer.append(slides[-1].variable)
+    k, column = depth.variable, columns.variable
+    indices = (*outer, column), (*outer, k), (*outer[:-1], k, column)
+    return _build(builder, (tuple(groups), tuple(slides), depth, columns), indices)
+
+
+def _from_windows(builder: KernelBuilder, anchor: ops.Conv | ops.Pool) -> Contraction:
+    x, result = builder.problem.op.operands[0].shape, builder.problem.output.type.shape
+    batch = _slide(0, x[0], x[0])
+    spatial = [_slide(n, result[n], x[n], window) for n, window in enumerate(anchor.windows, 2)]
+    positions, taps = [s.variable for s in spatial], [s.tap for s in spatial]
+    count = anchor.groups if isinstance(anchor, ops.Conv) else x[1]
+    channelwise = isinstance(anchor, ops.Pool) or count == x[1] == result[1]
+    groups = () if channelwise else (new_axis("group", count),)
+    depth = new_axis("k", 1 if channelwise else x[1] // count)
+    columns = new_axis("column", result[1] if channelwise else result[1] // count)
+    source = output = columns.variable
+    for group in groups:
+        source = group.variable * depth.stop + depth.variable
+        output = group.variable * columns.stop + columns.variable
+    indices = [(batch.variable, output, *positions), (batch.variable, source, *positions)]
+    axes = groups, (batch, *spatial), depth, columns
+    if isinstance(anchor, ops.Pool):
+        return _build(builder, axes, indices, anchor.combine)
+    return _build(builder, axes, [*indices, (output, depth.variable, *taps)])
+
+
+def _substituted(contraction: Contraction, values: Mapping[Expr, Expr | int]) -> Contraction:
+    left, place, epilogue = (
+        substitute(part, values)
+        for part in (contraction.left, contraction.place, contraction.epilogue)
+    )
+    return replace(contraction, left=left, place=place, epilogue=epilogue)
+
+
+def _join_slides(contraction: Contraction) -> Contraction:
+    """Where windows have one tap and lines follow each other in memory, tiles run across them."""
+
+    def divisions(candidate: Contraction) -> int:
+        parts = walk(candidate.left, candidate.place, candidate.epilogue)
+        return sum(part.op in ("floordiv", "mod") for part in parts)
+
+    while len(contraction.slides) > 1:
+        *others, outer, inner = contraction.slides
+        if outer.window != ops.Window() or inner.window != ops.Window():
+            break
+        size = as_dim(outer.outputs * inner.outputs)
+        both = replace(
+            inner, variable=new_axis(f"row{len(others)}", size).variable, outputs=size, inputs=size
+        )
+        parts = both.variable // inner.outputs, both.variable % inner.outputs
+        joined = _substituted(
+            contraction, dict(zip((outer.variable, inner.variable), parts, strict=True))
+        )
+        if divisions(joined) > divisions(contraction):
+            break
+        contraction = replace(joined, slides=(*others, both))
+    return contraction

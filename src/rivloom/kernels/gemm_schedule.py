@@ -1,0 +1,177 @@
+"""Schedules for the GEMM kernel, and the analytical model that chooses among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil, inf, lcm, prod
+
+from rivloom.expr import LANE, fma, greatest, var, vector_var
+from rivloom.kernels.contraction import Contraction
+from rivloom.kernels.kernel import KernelBuilder
+from rivloom.kernels.pressure import VECTOR_REGISTERS
+from rivloom.kernels.sliding import Run, tile_runs
+from rivloom.kernels.tiles import MAX_RUNS, Epilogue
+from rivloom.loops.ir import Buffer
+
+_STEPS_PER_ITERATION = 16
+"""Unrolling further gains about 2% and doubles the code."""
+_MOST_ROWS = 14
+"""Each row needs float registers for its operands, and often a pointer."""
+_CACHE_SHARE = 0.6
+"""How much of a cache the block that should stay in it may fill."""
+_EXPOSED = 0.5
+"""The share of a transfer's time that arithmetic does not hide."""
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    lanes: int
+    """Columns in a register tile, and in a panel of packed weights."""
+    rows: int
+    """Rows in a register tile."""
+    unroll: int
+    """Elements of the depth for each iteration of the inner loop."""
+    depth_block: int
+    """The depth of the block of a panel that stays in the first cache."""
+    row_block: int
+    """How many lines, or tiles if there is only one line, stay in the second cache."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows}x{self.lanes} tile, unroll {self.unroll}, depth block {self.depth_block}"
+        )
+
+
+def blocked_extent(contraction: Contraction, rows: int) -> tuple[bool, int]:
+    """Whether row blocks are made of lines and not of tiles, and at most how many there are."""
+    if contraction.lines and greatest(contraction.lines[-1].outputs) > 1:
+        return True, greatest(contraction.lines[-1].outputs)
+    return False, sum(greatest(run.count) for run in tile_runs(contraction.width, rows))
+
+
+def choose_gemm_schedule(builder: KernelBuilder, contraction: Contraction) -> GemmSchedule | None:
+    """None if the target cannot multiply and accumulate this type in vectors."""
+    best, least_cycles = None, inf
+    for lanes in builder.vector_widths(contraction.left.dtype.bits):
+        model = _Model(builder, contraction, lanes)
+        for schedule in model.schedules():
+            if (cycles := model.cycles(schedule)) < least_cycles:
+                best, least_cycles = schedule, cycles
+        if lanes >= greatest(contraction.columns.stop):
+            break
+    return best
+
+
+def _balanced(total: int, limit: int, multiple: int = 1) -> int:
+    """The size of equal parts of at most about `limit`."""
+    parts = ceil(total / max(limit // multiple * multiple, multiple))
+    return min(ceil(total / parts / multiple) * multiple, total)
+
+
+class _Model:
+    """Cycles for one group, at one vector width."""
+
+    def __init__(self, builder: KernelBuilder, contraction: Contraction, lanes: int) -> None:
+        self._builder, self._contraction, self._lanes = builder, contraction, lanes
+        dtype, selector = contraction.left.dtype, builder.selector
+        self._size = dtype.bits // 8
+        self._groups = VECTOR_REGISTERS // selector.group_size(dtype, lanes)
+        self._depth = greatest(contraction.depth.stop)
+        self._panels = ceil(greatest(contraction.columns.stop) / lanes)
+        self._lines = prod(greatest(line.outputs) for line in contraction.lines)
+        self._caches = builder.target.caches
+        step = fma(var("a", dtype), vector_var("b", dtype), vector_var("c", dtype))
+        self._possible = selector.cost(step, lanes) < inf
+        if self._possible:
+            element = Buffer("panel", dtype, lanes)[LANE]
+            self._fma, self._load = selector.timing(step, lanes), selector.timing(element, lanes)
+            self._store = selector.timing(vector_var("c", dtype), lanes, into=element)
+            self._epilogue = Epilogue(builder, contraction, lanes).cycles
+
+    def schedules(self) -> Iterator[GemmSchedule]:
+        if not self._possible:
+            return
+        unroll = self._unroll()
+        most = min(self._groups - 1, _MOST_ROWS, greatest(self._contraction.width.outputs))
+        for rows in range(most, (most - 1) // 2, -1):
+            if len(tile_runs(self._contraction.width, rows)) <= MAX_RUNS:
+                for depth_block in self._depth_blocks(unroll):
+                    for row_block in self._row_blocks(rows):
+                        yield GemmSchedule(self._lanes, rows, unroll, depth_block, row_block)
+
+    def _unroll(self) -> int:
+        taps, depth = self._contraction.width.window.size, self._contraction.depth.stop
+        wanted = 1 << max(_STEPS_PER_ITERATION // taps, 1).bit_length() - 1
+        if not isinstance(depth, int):
+            return min(wanted, 8)
+        if depth * taps <= 1.5 * _STEPS_PER_ITERATION:
+            return depth
+        divisors = (size for size in range(wanted, (wanted - 1) // 2, -1) if depth % size == 0)
+        return next(divisors, wanted)
+
+    def _depth_blocks(self, unroll: int) -> set[int]:
+        if not self._caches:
+            return {self._depth}
+        per_element = self._contraction.taps * self._lanes * self._size
+        fitting = int(self._caches[0].size * _CACHE_SHARE) // per_element
+        whole_lines = lcm(unroll, (self._caches[0].line or 1) // self._size)
+        return {self._depth, _balanced(self._depth, fitting, whole_lines)}
+
+    def _row_blocks(self, rows: int) -> set[int]:
+        extent = blocked_extent(self._contraction, rows)[1]
+        fitting = (
+            int(c.size * _CACHE_SHARE / self._bytes_per_unit(rows)) for c in self._caches[1:]
+        )
+        return {extent, *(_balanced(extent, count) for count in fitting)}
+
+    def _bytes_per_unit(self, rows: int) -> int:
+        """The input, and the partial sums, that one line or tile adds to a row block."""
+        contraction = self._contraction
+        inputs = rows * min(contraction.width.window.stride, contraction.width.window.size)
+        if blocked_extent(contraction, rows)[0]:
+            window, rows = contraction.lines[-1].window, greatest(contraction.width.outputs)
+            inputs = greatest(contraction.width.inputs) * min(window.stride, window.size)
+        return (inputs * self._depth + rows * self._lanes) * self._size
+
+    def cycles(self, schedule: GemmSchedule) -> float:
+        runs = tile_runs(self._contraction.width, schedule.rows)
+        line = sum(greatest(run.count) * self._tile_cycles(run, schedule) for run in runs)
+        return self._panels * self._lines * line + _EXPOSED * self._transfer_cycles(schedule)
+
+    def _tile_cycles(self, run: Run, schedule: GemmSchedule) -> float:
+        arithmetic, load, contraction = self._fma, self._load, self._contraction
+        issue = (2 * run.rows + 2) / self._builder.target.core.issue_width
+        step = max(run.rows * arithmetic.occupancy, load.occupancy, arithmetic.latency, issue)
+        # Results are written in order, so stepping a pointer waits for the arithmetic before it.
+        step += max(0, arithmetic.latency - 1 - arithmetic.occupancy)
+        if self._groups - run.rows < 2:  # no register to load the next weights into meanwhile
+            step += max(0, load.latency - arithmetic.occupancy)
+        steps = contraction.taps * self._depth
+        iterations = steps / (schedule.unroll * contraction.width.window.size)
+        blocks = ceil(self._depth / schedule.depth_block)
+        ends = blocks * load.occupancy + (blocks - 1) * self._store.occupancy + self._epilogue
+        return steps * step + iterations * (load.latency + 2) + run.rows * ends + blocks * 20
+
+    def _transfer_cycles(self, schedule: GemmSchedule) -> float:
+        """Time to bring into each cache what does not stay there between its uses."""
+        target, contraction = self._builder.target, self._contraction
+        by_lines, extent = blocked_extent(contraction, schedule.rows)
+        units = extent * (self._lines // extent if by_lines else self._lines)
+        tiles = self._lines * sum(
+            greatest(r.count) for r in tile_runs(contraction.width, schedule.rows)
+        )
+        block = contraction.taps * schedule.depth_block * self._lanes * self._size
+        weights = self._panels * contraction.taps * self._depth * self._lanes * self._size
+        inputs = units * self._bytes_per_unit(schedule.rows)
+        spills = ceil(self._depth / schedule.depth_block) - 1
+        sums = 2 * spills * self._panels * tiles * schedule.rows * self._lanes * self._size
+        sources = [*self._caches[1:], target.memory[target.home_of("data")]]
+        cycles = 0.0
+        for cache, source in zip(self._caches, sources, strict=False):
+            room = cache.size * _CACHE_SHARE
+            passes = tiles if block > room else units / schedule.row_block if weights > room else 1
+            rows_stay = schedule.row_block * self._bytes_per_unit(schedule.rows) <= room
+            moved = weights * passes + (inputs if rows_stay else inputs * self._panels + sums)
+            cycles += moved / source.bandwidth
+        return cycles

@@ -1,0 +1,141 @@
+"""Every primitive as a `Nest`. These kernels are always correct, and fast for simple primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rivloom.backend.selector import Selector
+from rivloom.expr import Dim, Expr, as_dim, as_index, cast, maximum, minimum, select
+from rivloom.expr.dtypes import INDEX
+from rivloom.graph import ops
+from rivloom.graph.ir import Shape, axes_of
+from rivloom.graph.ops import Formula
+from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
+from rivloom.kernels.nest import Axis, Nest, axes_over, emit_nest, new_axis
+from rivloom.kernels.sliding import valid_taps
+from rivloom.loops import ir
+
+
+def general_kernel(problem: Problem, selector: Selector) -> Solution:
+    builder, anchor = KernelBuilder(problem, selector), problem.op.anchor
+    operands = [builder.in_memory(operand) for operand in problem.op.operands]
+    value = builder.in_memory(problem.op.epilogue)
+    match anchor:
+        case ops.Concat():
+            return _concat(problem, selector, anchor)
+        case ops.Pad():
+            schedule = _pad(builder, anchor, operands[0])
+        case ops.Gather():
+            schedule = _write(
+                builder, _gathered(builder, anchor, *operands), (0,) * len(value.shape)
+            )
+        case None:
+            schedule = _write(builder, value, (0,) * len(value.shape))
+        case _:
+            axes = axes_of(value.shape)
+            reduction = _reduction(anchor, operands, axes)
+            nest = Nest(
+                axes_over(axes, value.shape), builder.output.element, value.element, *reduction
+            )
+            schedule = emit_nest(builder, nest)
+    unanchored = "copy" if value.element.op == "load" else "elementwise"
+    kind = type(anchor).__name__.lower() if anchor else unanchored
+    return Solution(kind, schedule, (builder.kernel(),))
+
+
+def _write(builder: KernelBuilder, value: Formula, origin: Sequence[Dim]) -> str:
+    """Fill the box of the output that starts at `origin` and has the formula's shape."""
+    if 0 in value.shape:
+        return "empty"
+    axes = axes_of(value.shape)
+    place = builder.output.at([axis + start for axis, start in zip(axes, origin, strict=True)])
+    return emit_nest(builder, Nest(axes_over(axes, value.shape), place, value.element))
+
+
+def _concat(problem: Problem, selector: Selector, op: ops.Concat) -> Solution:
+    """A kernel for each input, since there is no limit on their number."""
+    kernels, schedules = [], dict[str, None]()
+    origin: list[Dim] = [0] * problem.output.type.rank
+    for operand in problem.op.operands:
+        builder = KernelBuilder(problem, selector)
+        schedules[_write(builder, builder.in_memory(operand), origin)] = None
+        kernels.append(builder.kernel())
+        origin[op.axis] += operand.shape[op.axis]
+    return Solution("concat", ", ".join(schedules), tuple(k for k in kernels if k.body))
+
+
+def _pad(builder: KernelBuilder, op: ops.Pad, x: Formula) -> str:
+    """Fills two slabs along each axis, each inside those of the axes before, then copies."""
+    padded = builder.output.shape
+    for axis, (before, after) in enumerate(zip(op.before, op.after, strict=True)):
+        for start, size in ((0, before), (before + x.shape[axis], after)):
+            slab = Formula((*x.shape[:axis], size, *padded[axis + 1 :]), op.fill)
+            _write(builder, slab, (*op.before[:axis], start, *[0] * (len(padded) - axis - 1)))
+    return _write(builder, x, op.before)
+
+
+def _gathered(builder: KernelBuilder, op: ops.Gather, data: Formula, indices: Formula) -> Formula:
+    """Emits the check of the indices, and gives the result. It clamps them all the same: that is
+    what proves its loads to be in bounds."""
+    size, shape = data.shape[op.axis], builder.output.shape
+    with builder.loops("i", indices.shape) as point:
+        index = builder.let("index", indices.at(point))
+        wide = (
+            cast(index, builder.selector.word) if index.dtype.bits < builder.target.xlen else index
+        )
+        limit = cast(as_index(size), wide.dtype)
+        with builder.when((wide < -limit) | (wide >= limit)):
+            builder.emit(ir.Fail(ir.Status.INDEX))
+    axes, end = axes_of(shape), op.axis + len(indices.shape)
+    index = cast(indices.at(axes[op.axis : end]), INDEX)
+    index = maximum(minimum(select(index < 0, index + size, index), size - 1), 0)
+    return Formula(shape, data.at((*axes[: op.axis], index, *axes[end:])))
+
+
+def _reduction(
+    anchor: object, operands: Sequence[Formula], axes: Sequence[Expr]
+) -> tuple[tuple[Axis, ...], str, Expr]:
+    """The reduced axes, the operator that combines terms, and the term."""
+    x = operands[0]
+    match anchor:
+        case ops.Reduce():
+            inner = _reduced_axes([x.shape[axis] for axis in anchor.axes])
+            index = dict(enumerate(axes)) | {
+                a: r.variable for a, r in zip(anchor.axes, inner, strict=True)
+            }
+            return inner, anchor.combine, x.at(list(index.values()))
+        case ops.MatMul():
+            inner = _reduced_axes(x.shape[-1:])
+            k = inner[0].variable
+            factors = x.at((*axes[:-1], k)), operands[1].at((*axes[:-2], k, axes[-1]))
+        case ops.Pool():
+            inner, positions = _window_axes(anchor.windows, x.shape, axes)
+            return inner, anchor.combine, x.at((*axes[:2], *positions))
+        case ops.Conv():
+            taps, positions = _window_axes(anchor.windows, x.shape, axes)
+            filters, depth = operands[1].shape[:2]
+            inner = (*taps, *_reduced_axes([depth]))
+            k = inner[-1].variable
+            channel = axes[1] // as_dim(filters // anchor.groups) * depth + k
+            weight = operands[1].at((axes[1], k, *(tap.variable for tap in taps)))
+            factors = x.at((axes[0], channel, *positions)), weight
+        case _:
+            raise NotImplementedError(anchor)
+    left, right = (cast(factor, anchor.accumulator) for factor in factors)
+    return inner, "add", left * right
+
+
+def _reduced_axes(sizes: Sequence[Dim], stem: str = "k") -> tuple[Axis, ...]:
+    return tuple(new_axis(f"{stem}{number}", size) for number, size in enumerate(sizes))
+
+
+def _window_axes(
+    windows: Sequence[ops.Window], shape: Shape, axes: Sequence[Expr]
+) -> tuple[tuple[Axis, ...], list[Dim]]:
+    """An axis over the taps of each window that fall inside the input, and where they fall."""
+    taps, positions = [], []
+    for at, tap in enumerate(_reduced_axes([window.size for window in windows], "tap")):
+        start, stop = valid_taps(windows[at], shape[2 + at], axes[2 + at])
+        taps.append(Axis(tap.variable, stop, start))
+        positions.append(windows[at].position(axes[2 + at], tap.variable))
+    return tuple(taps), positions

@@ -1,0 +1,122 @@
+"""What a kernel is asked to compute, what it gives back, and the builder that it works with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from rivloom.backend.selector import Selector
+from rivloom.expr import Array, Dim, DType, Expr, as_dim, replace_loads
+from rivloom.expr.index import dot
+from rivloom.graph.ir import Shape, TensorType, axes_of
+from rivloom.graph.ops import Formula, Fused
+from rivloom.loops import ir
+from rivloom.loops.builder import LoopBuilder
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor in memory."""
+
+    type: TensorType
+    strides: Shape
+    size: Dim
+    """Elements stored. A broadcast constant has strides of 0, and stores fewer than it shows."""
+    is_constant: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a kernel depends on. Nodes with equal problems share their kernels."""
+
+    op: Fused
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class Input:
+    position: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A constant input, rearranged at compile time."""
+
+    position: int
+    pack: Callable[[Array], Array]
+
+
+class Output:
+    pass
+
+
+class Scratch:
+    pass
+
+
+Parameter = Input | Packed | Output | Scratch
+
+
+@dataclass(frozen=True)
+class Kernel:
+    parameters: dict[ir.Buffer, Parameter]
+    body: ir.Block
+
+
+@dataclass(frozen=True)
+class Solution:
+    kind: str
+    schedule: str
+    kernels: tuple[Kernel, ...]
+    """To be called in this order."""
+
+
+class KernelBuilder(LoopBuilder):
+    def __init__(self, problem: Problem, selector: Selector) -> None:
+        super().__init__()
+        self.problem = problem
+        self.selector = selector
+        self.target = selector.target
+        self._parameters: dict[ir.Buffer, Parameter] = {}
+
+    def _declare(self, name: str, dtype: DType, size: Dim, parameter: Parameter) -> ir.Buffer:
+        buffer = ir.Buffer(name, dtype, as_dim(size), isinstance(parameter, Output | Scratch))
+        self._parameters[buffer] = parameter
+        return buffer
+
+    def in_memory(self, formula: Formula) -> Formula:
+        """The formula with each of its loads turned into one from a flat buffer."""
+
+        def flatten(found: Expr) -> Expr:
+            tensor, position = self.problem.inputs[found.value], found.value
+            buffer = self._declare(f"in{position}", found.dtype, tensor.size, Input(position))
+            return buffer[dot(found.args, tensor.strides)]
+
+        return replace(formula, element=replace_loads(formula.element, flatten))
+
+    @property
+    def output(self) -> Formula:
+        """The element of the output buffer at each position."""
+        tensor = self.problem.output
+        buffer = self._declare("out", tensor.type.dtype, tensor.size, Output())
+        return Formula(tensor.type.shape, buffer[dot(axes_of(tensor.type.shape), tensor.strides)])
+
+    def packed(self, dtype: DType, size: Dim, parameter: Packed) -> ir.Buffer:
+        return self._declare("weights", dtype, size, parameter)
+
+    def scratch(self, name: str, dtype: DType, size: Dim) -> ir.Buffer:
+        """Working memory, which the arena provides for the length of the call."""
+        return self._declare(name, dtype, size, Scratch())
+
+    def vector_widths(self, widest_bits: int) -> Sequence[int]:
+        """The lane counts at which elements this wide fill 1, 2, 4 and 8 registers."""
+        if widest_bits > self.target.instruction_set.elen:
+            return ()
+        return [lmul * self.target.vlen // widest_bits for lmul in (1, 2, 4, 8)]
+
+    def kernel(self) -> Kernel:
+        """The finished kernel, with only the parameters that it turned out to use."""
+        body = self.finish()
+        used = {buffer for statement in ir.walk_block(body) for buffer in ir.buffers_of(statement)}
+        return Kernel({b: p for b, p in self._parameters.items() if b in used}, body)

@@ -1,0 +1,255 @@
+"""From a fused graph to a loop IR module: a kernel for each distinct node, and an entry point that
+calls them on the model's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rivloom.backend.selector import Selector
+from rivloom.compiled import Layer, Location
+from rivloom.expr import Array, Dim, DType, Expr, cast, greatest, least, load, product
+from rivloom.expr.dtypes import I32, INDEX
+from rivloom.graph import ops
+from rivloom.graph.interpreter import compact
+from rivloom.graph.ir import Graph, Model, Node, Value, axes_of
+from rivloom.graph.passes.layout import Layouts, Order
+from rivloom.graph.views import strides_of
+from rivloom.kernels.channelwise import channelwise_kernel
+from rivloom.kernels.gemm import gemm_kernel
+from rivloom.kernels.general import general_kernel
+from rivloom.kernels.kernel import (
+    Input,
+    Kernel,
+    Output,
+    Packed,
+    Parameter,
+    Problem,
+    Solution,
+    Tensor,
+)
+from rivloom.kernels.softmax import softmax_kernel
+from rivloom.kernels.weights import WeightPool
+from rivloom.loops import ir
+from rivloom.loops.builder import LoopBuilder
+from rivloom.progress import Advance, task
+
+KERNELS = (gemm_kernel, channelwise_kernel, softmax_kernel)
+"""Tried in order. Each gives None for what it does not suit. The general kernel takes the rest."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What became of one node."""
+
+    node: Node
+    solution: Solution
+    functions: tuple[ir.Function, ...]
+    result: ir.Buffer
+    mark: str
+
+    def layer(self, place: ir.Place, layouts: Layouts) -> Layer:
+        """The step as reports see it, once its result has a place."""
+        value, port = self.node.output, place.port if place.space is ir.Space.OUTPUT else None
+        return Layer(
+            self.node.sources,
+            self.solution.kind,
+            self.solution.schedule,
+            _macs(self.node),
+            tuple(function.name for function in self.functions),
+            self.mark,
+            Location(value.name, value.type, layouts.strides(value), port, place.offset),
+        )
+
+
+@dataclass(frozen=True)
+class Lowered:
+    entry: ir.Function
+    kernels: tuple[ir.Function, ...]
+    places: dict[ir.Buffer, ir.Place]
+    """Of every buffer but those in the arena, which are yet to be planned."""
+    weights: Array
+    steps: tuple[Step, ...]
+
+
+def lower_model(model: Model, layouts: Layouts, selector: Selector) -> Lowered:
+    with task("Choosing schedules", sum(1 for _ in model.graph.walk())) as advance:
+        return _Lowering(model, layouts, selector, advance).lower()
+
+
+def _macs(node: Node) -> Dim:
+    """Multiply-accumulates by the direct algorithm, padding included."""
+    match node.op:
+        case ops.Fused(ops.Conv(), (_, weights)):
+            return product((node.output.type.size, *weights.shape[1:]))
+        case ops.Fused(ops.MatMul(), (left, _)):
+            return product((node.output.type.size, left.shape[-1]))
+    return 0
+
+
+class _Lowering:
+    def __init__(
+        self, model: Model, layouts: Layouts, selector: Selector, advance: Advance
+    ) -> None:
+        self._model, self._layouts, self._selector, self._advance = (
+            model,
+            layouts,
+            selector,
+            advance,
+        )
+        self._builder = LoopBuilder()
+        self._weights = WeightPool()
+        self._all_buffers: list[ir.Buffer] = []
+        self._buffers: dict[Value, ir.Buffer] = {}
+        self._places: dict[ir.Buffer, ir.Place] = {}
+        self._solutions: dict[Problem, tuple[Solution, tuple[ir.Function, ...]]] = {}
+        self._functions: dict[tuple[tuple[ir.Buffer, ...], ir.Block], ir.Function] = {}
+        self._steps: list[Step] = []
+
+    def lower(self) -> Lowered:
+        graph = self._model.graph
+        for space, values in ((ir.Space.INPUT, graph.inputs), (ir.Space.OUTPUT, graph.outputs)):
+            for port, value in enumerate(values):
+                place = ir.Place(space, port=port)
+                self._buffers[value] = self._new_buffer(value.dtype, value.type.size, place)
+        self._receive_dims()
+        self._graph(graph)
+        entry = ir.Function(
+            "run", tuple(self._all_buffers), self._model.dims, self._builder.finish()
+        )
+        kernels = tuple(self._functions.values())
+        return Lowered(entry, kernels, self._places, self._weights.take(), tuple(self._steps))
+
+    def _new_buffer(self, dtype: DType, size: Dim, place: ir.Place | None = None) -> ir.Buffer:
+        """Without a place, it goes in the arena."""
+        space = place.space if place else ir.Space.ARENA
+        writable = space in (ir.Space.ARENA, ir.Space.OUTPUT)
+        buffer = ir.Buffer(f"{space.value}{len(self._all_buffers)}", dtype, size, writable)
+        self._all_buffers.append(buffer)
+        if place:
+            self._places[buffer] = place
+        return buffer
+
+    def _constant(self, dtype: DType, array: Array) -> ir.Buffer:
+        return self._new_buffer(
+            dtype, array.size, ir.Place(ir.Space.WEIGHTS, self._weights.add(array))
+        )
+
+    def _buffer_of(self, value: Value) -> ir.Buffer:
+        if value not in self._buffers and value.data is not None:
+            self._buffers[value] = self._constant(value.dtype, value.data)
+        if value not in self._buffers:
+            self._buffers[value] = self._new_buffer(value.dtype, value.type.size)
+        return self._buffers[value]
+
+    def _receive_dims(self) -> None:
+        """Everything after this relies on the dimensions' ranges, so they are checked first."""
+        builder, dims = self._builder, self._model.dims
+        given = self._new_buffer(I32, len(dims), ir.Place(ir.Space.DIMS)) if dims else None
+        for position, dim in enumerate(dims):
+            assert given is not None
+            value = builder.let("given", given[position])
+            with builder.when((value < least(dim)) | (value > greatest(dim))):
+                builder.emit(ir.Fail(ir.Status.DIMS))
+            builder.emit(ir.Let(dim, cast(value, INDEX)))
+
+    def _graph(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if isinstance(node.op, ops.If):
+                self._if(node, node.op)
+            elif isinstance(node.op, ops.Loop):
+                self._loop(node, node.op)
+            else:
+                self._fused(node)
+            self._advance(1)
+
+    def _alias(self, values: Sequence[Value], others: Sequence[Value]) -> None:
+        self._buffers.update(zip(values, map(self._buffer_of, others), strict=True))
+
+    def _if(self, node: Node, op: ops.If) -> None:
+        """Both branches write straight to the node's outputs."""
+        branches = []
+        for body in op.bodies:
+            self._alias(body.inputs + body.outputs, node.inputs[1:] + node.outputs)
+            with self._builder.block() as statements:
+                self._graph(body)
+            branches.append(tuple(statements))
+        self._builder.emit(ir.If(self._buffer_of(node.inputs[0])[0], *branches))
+
+    def _loop(self, node: Node, op: ops.Loop) -> None:
+        """The node's outputs hold the carried values from round to round."""
+        self._copy(node.inputs, node)
+        self._alias(op.body.inputs, node.outputs + node.inputs[len(node.outputs) :])
+        with self._builder.block() as statements:
+            self._graph(op.body)
+            self._copy(op.body.outputs, node)
+        self._builder.emit(ir.While(self._buffer_of(node.outputs[0])[0], tuple(statements)))
+
+    def _copy(self, sources: Sequence[Value], node: Node) -> None:
+        for source, output in zip(sources, node.outputs, strict=False):
+            whole = ops.Formula(source.shape, load(0, source.dtype, *axes_of(source.shape)))
+            stand_in = Value("", output.type)
+            self._alias([stand_in], [output])
+            self._fused(Node(ops.Fused(None, (), whole), (source,), (stand_in,), node.sources))
+
+    def _constant_order(self, value: Value, node: Node) -> Order:
+        """A constant is stored in the order in which its reader walks it."""
+        return self._layouts[node.output if value.rank == node.output.rank else value]
+
+    def _tensor(self, value: Value, node: Node) -> Tensor:
+        if value.data is None:
+            return Tensor(value.type, self._layouts.strides(value), value.type.size)
+        stored = compact(value.data).shape
+        strides = zip(stored, strides_of(stored, self._constant_order(value, node)), strict=True)
+        return Tensor(
+            value.type, tuple(0 if n == 1 else s for n, s in strides), product(stored), True
+        )
+
+    def _fused(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Fused)
+        if greatest(node.output.type.size) == 0:
+            return
+        inputs = tuple(self._tensor(value, node) for value in node.inputs)
+        problem = Problem(node.op, inputs, self._tensor(node.output, node))
+        if problem not in self._solutions:
+            found = (kernel(problem, self._selector) for kernel in KERNELS)
+            solution = next(filter(None, found), None) or general_kernel(problem, self._selector)
+            self._solutions[problem] = (
+                solution,
+                tuple(self._function(solution.kind, k) for k in solution.kernels),
+            )
+        solution, functions = self._solutions[problem]
+        layer = f"layer {node.sources[0]!r}" if node.sources else f"an added {solution.kind}"
+        for kernel, function in zip(solution.kernels, functions, strict=True):
+            buffers = (self._argument(node, *item) for item in kernel.parameters.items())
+            self._builder.emit(ir.Call(function, tuple(buffers), layer))
+        mark = f".Llayer{len(self._steps)}.done"
+        self._builder.emit(ir.Mark(mark))
+        self._steps.append(Step(node, solution, functions, self._buffer_of(node.output), mark))
+
+    def _function(self, kind: str, kernel: Kernel) -> ir.Function:
+        """Kernels that come out the same are one function."""
+        key = tuple(kernel.parameters), kernel.body
+        if key not in self._functions:
+            used: set[Expr] = set()
+            for statement in ir.walk_block(kernel.body):
+                used.update(*(each.variables for each in ir.expressions_of(statement)))
+            dims = tuple(dim for dim in self._model.dims if dim in used)
+            self._functions[key] = ir.Function(
+                f"{kind}_{len(self._functions)}", key[0], dims, kernel.body
+            )
+        return self._functions[key]
+
+    def _argument(self, node: Node, formal: ir.Buffer, parameter: Parameter) -> ir.Buffer:
+        if isinstance(parameter, Output):
+            return self._buffer_of(node.output)
+        if not isinstance(parameter, Input | Packed):
+            return self._new_buffer(formal.dtype, formal.size)
+        value = node.inputs[parameter.position]
+        if value.data is None:
+            return self._buffer_of(value)
+        if isinstance(parameter, Packed):
+            return self._constant(value.dtype, parameter.pack(value.data))
+        return self._constant(
+            value.dtype, compact(value.data).transpose(self._constant_order(value, node))
+        )

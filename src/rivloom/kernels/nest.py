@@ -1,0 +1,272 @@
+"""The general lowering: any expression, with or without a reduction, over any index space.
+
+It splits axes until subscripts are affine, walks them in memory order, joins those that are
+contiguous, and vectorises the one that is cheapest on the target, if any is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from math import ceil, inf, prod
+
+from rivloom.expr import (
+    LANE,
+    Dim,
+    Expr,
+    as_dim,
+    as_index,
+    binary,
+    fma,
+    fold,
+    greatest,
+    least,
+    linear_in,
+    loads_in,
+    substitute,
+    var,
+    vector_var,
+    walk,
+)
+from rivloom.graph.ops import anchor_result, identity_of
+from rivloom.kernels.kernel import KernelBuilder
+from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed, widest_bits
+
+_LOOP_CYCLES = 6
+"""Roughly what an iteration costs besides its own work: stepping pointers, and exposed latency."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    variable: Expr
+    stop: Dim
+    start: Dim = 0
+    """Only a reduced axis starts elsewhere than at 0, or has bounds that use other axes."""
+
+    @property
+    def size(self) -> int:
+        return max(greatest(self.stop - self.start), 0)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`place = value` at each point of `axes`.
+
+    With a `term`, `anchor_result` in the value is those terms combined over `reduced`.
+    """
+
+    axes: tuple[Axis, ...]
+    place: Expr
+    value: Expr
+    reduced: tuple[Axis, ...] = ()
+    combine: str = "add"
+    term: Expr | None = None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """The most often evaluated comes first."""
+        return [*(() if self.term is None else (self.term,)), self.place, self.value]
+
+    def substituted(self, values: Mapping[Expr, Expr | int]) -> Nest:
+        def at(index: Dim) -> Dim:
+            return as_dim(substitute(as_index(index), values))
+
+        return replace(
+            self,
+            place=substitute(self.place, values),
+            value=substitute(self.value, values),
+            reduced=tuple(Axis(a.variable, at(a.stop), at(a.start)) for a in self.reduced),
+            term=None if self.term is None else substitute(self.term, values),
+        )
+
+    def step(self, total: Expr) -> Expr:
+        """The running total after one more term."""
+        assert self.term is not None
+        if self.combine == "add" and self.term.op == "mul":
+            return fma(self.term.args[0], self.term.args[1], total)
+        return binary(self.combine, total, self.term)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    axis: Expr | None = None
+    """The variable of the axis that lies along the lanes."""
+    lanes: int = 0
+
+
+def axes_over(variables: Sequence[Expr], shape: Sequence[Dim]) -> tuple[Axis, ...]:
+    return tuple(Axis(v, size) for v, size in zip(variables, shape, strict=True) if v.op == "var")
+
+
+def emit_nest(builder: KernelBuilder, nest: Nest) -> str:
+    """Gives a description of the schedule."""
+    nest = _join_axes(_order_axes(_split_axes(nest)))
+    schedules = [Schedule(), *_vector_schedules(builder, nest)]
+    schedule = min(schedules, key=lambda each: _estimate(builder, nest, each))
+    with _open(builder, nest.axes, schedule) as point:
+        nest = nest.substituted(point)
+        value = nest.value
+        if nest.term is not None:
+            total = _emit_reduction(builder, nest, schedule)
+            value = substitute(value, {anchor_result(total.dtype): total})
+        builder.assign(nest.place, value)
+    return f"{schedule.lanes} lanes" if schedule.lanes else "scalar"
+
+
+def new_axis(name: str, size: Dim) -> Axis:
+    return Axis(var(name, interval=(0, max(greatest(size) - 1, 0))), as_dim(size))
+
+
+def _split_axes(nest: Nest) -> Nest:
+    """Where a subscript divides an axis by a factor of its size, make that two axes."""
+    for part in walk(*nest.expressions):
+        if part.op not in ("floordiv", "mod"):
+            continue
+        for at, axis in enumerate(nest.axes):
+            linear = linear_in(part.args[0], axis.variable)
+            if linear is None or linear[0].op != "const" or linear[0].value <= 0:
+                continue
+            factor = as_dim(part.args[1] // linear[0])
+            if least(factor) < 1 or factor in (1, axis.stop) or as_dim(axis.stop % factor) != 0:
+                continue
+            outer = new_axis(f"{axis.variable}h", axis.stop // factor)
+            inner = new_axis(f"{axis.variable}l", factor)
+            split = nest.substituted({axis.variable: outer.variable * factor + inner.variable})
+            return _split_axes(
+                replace(split, axes=(*nest.axes[:at], outer, inner, *nest.axes[at + 1 :]))
+            )
+    return nest
+
+
+def _stride(access: Expr, axis: Axis) -> float:
+    linear = linear_in(access.args[0], axis.variable)
+    return inf if linear is None else abs(greatest(linear[0]))
+
+
+def _order_axes(nest: Nest) -> Nest:
+    def ordered(axes: tuple[Axis, ...], guide: Expr | None) -> tuple[Axis, ...]:
+        accesses = [] if guide is None else loads_in(guide)
+        return tuple(sorted(axes, key=lambda a: -_stride(accesses[-1], a))) if accesses else axes
+
+    return replace(
+        nest, axes=ordered(nest.axes, nest.place), reduced=ordered(nest.reduced, nest.term)
+    )
+
+
+def _divisions(nest: Nest) -> int:
+    bounds = [as_index(end) for axis in nest.reduced for end in (axis.start, axis.stop)]
+    return sum(part.op in ("floordiv", "mod") for part in walk(*nest.expressions, *bounds))
+
+
+def _join_axes(nest: Nest) -> Nest:
+    """Make one axis of two neighbours wherever every subscript stays as simple."""
+    for field in ("axes", "reduced"):
+        for at in reversed(range(1, len(getattr(nest, field)))):
+            axes: tuple[Axis, ...] = getattr(nest, field)
+            outer, inner = axes[at - 1 : at + 1]
+            if outer.start != 0 or inner.start != 0 or least(inner.stop) < 1:
+                continue
+            both = new_axis(f"{outer.variable}{inner.variable}", outer.stop * inner.stop)
+            parts = divmod_of(both.variable, inner.stop)
+            joined = nest.substituted(
+                dict(zip((outer.variable, inner.variable), parts, strict=True))
+            )
+            if _divisions(joined) <= _divisions(nest):
+                nest = replace(joined, **{field: (*axes[: at - 1], both, *axes[at + 1 :])})  # type: ignore[arg-type]
+    return nest
+
+
+def divmod_of(index: Expr, size: Dim) -> tuple[Expr, Expr]:
+    return index // size, index % size
+
+
+def _vector_schedules(builder: KernelBuilder, nest: Nest) -> Iterator[Schedule]:
+    bounds = [as_index(end) for axis in nest.reduced for end in (axis.start, axis.stop)]
+    for axis in nest.axes + nest.reduced[-1:]:
+        if axis.size < 2 or any(axis.variable in bound.variables for bound in bounds):
+            continue
+        spread = nest.substituted({axis.variable: axis.variable + LANE})
+        for lanes in builder.vector_widths(widest_bits(*spread.expressions)):
+            needs = (registers_needed(each, lanes, builder.selector) for each in spread.expressions)
+            total = 0 if nest.term is None else builder.selector.group_size(nest.term.dtype, lanes)
+            if max(needs) + total <= VECTOR_REGISTERS:
+                yield Schedule(axis.variable, lanes)
+            if lanes >= axis.size:
+                break
+
+
+def _estimate(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> float:
+    """Cycles, as if every access hit in the first cache."""
+    selector, lanes = builder.selector, schedule.lanes
+
+    def iterations(axes: tuple[Axis, ...]) -> int:
+        return prod(ceil(a.size / lanes) if a.variable is schedule.axis else a.size for a in axes)
+
+    if schedule.axis is not None:
+        nest = nest.substituted({schedule.axis: schedule.axis + LANE})
+    value, cycles = nest.value, float(_LOOP_CYCLES)
+    if nest.term is not None:
+        total = (vector_var if lanes else var)("total", nest.term.dtype)
+        step = selector.cost(nest.step(total), lanes) + _LOOP_CYCLES
+        cycles += max(iterations(nest.reduced), 1) * step
+        if any(axis.variable is schedule.axis for axis in nest.reduced):
+            initial = var("total", total.dtype)
+            cycles += selector.cost(fold(nest.combine, initial, total), lanes) * 2
+        else:
+            value = substitute(value, {anchor_result(total.dtype): total})
+    return max(iterations(nest.axes), 1) * (cycles + selector.cost(value, lanes, into=nest.place))
+
+
+@contextmanager
+def _open(
+    builder: KernelBuilder, axes: Sequence[Axis], schedule: Schedule
+) -> Iterator[dict[Expr, Expr]]:
+    """Opens a loop for each axis, and gives the value of each axis inside them."""
+    point: dict[Expr, Expr] = {}
+    with ExitStack() as stack:
+        for axis in axes:
+            if axis.variable is schedule.axis:
+                strips = builder.strips("strip", axis.stop, schedule.lanes)
+                point[axis.variable] = stack.enter_context(strips) + LANE
+            else:
+                point[axis.variable] = stack.enter_context(builder.loop("i", axis.stop, axis.start))
+        yield point
+
+
+def _emit_reduction(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> Expr:
+    assert nest.term is not None
+    across_lanes = any(axis.variable is schedule.axis for axis in nest.reduced)
+    in_lanes = schedule.axis is not None and not across_lanes
+    total = builder.mutable("total", nest.term.dtype, vector=in_lanes)
+    builder.assign(total, identity_of(nest.combine, total.dtype))
+    with _open(builder, nest.reduced[: -1 if across_lanes else None], Schedule()) as point:
+        inner = nest.substituted(point)
+        if across_lanes:
+            _reduce_across_lanes(builder, inner, total, schedule.lanes)
+        else:
+            builder.assign(total, inner.step(total))
+    return total
+
+
+def _reduce_across_lanes(builder: KernelBuilder, nest: Nest, total: Expr, lanes: int) -> None:
+    """Folding a vector is slow, so whole vectors accumulate lane by lane and are folded once."""
+    axis = nest.reduced[-1]
+    count, covered = axis.stop - axis.start, as_index(axis.start)
+
+    def from_position(first: Expr) -> Nest:
+        return nest.substituted({axis.variable: first + LANE})
+
+    if greatest(count) > lanes:
+        partial = builder.mutable("partial", total.dtype, vector=True)
+        with builder.vector(lanes, lanes):
+            builder.assign(partial, identity_of(nest.combine, total.dtype))
+            with builder.loop("strip", count // lanes) as strip:
+                builder.assign(partial, from_position(covered + strip * lanes).step(partial))
+            builder.assign(total, fold(nest.combine, total, partial))
+        covered += count // lanes * lanes
+    rest = axis.stop - covered
+    with builder.when(rest > 0), builder.vector(rest, lanes):
+        term = from_position(covered).term
+        assert term is not None
+        builder.assign(total, fold(nest.combine, total, term))

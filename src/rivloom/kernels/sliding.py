@@ -1,0 +1,102 @@
+"""Windows that slide over padded inputs, cut into register tiles.
+
+Padding is never stored or read. Along the tiled axis, each tile at a border is code of its own
+that leaves out the taps in the padding. Along the other axes, the loops over taps shrink.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from rivloom.expr import Dim, Expr, as_dim, ceildiv, least, maximum, minimum
+from rivloom.graph.ops import Window
+
+
+@dataclass(frozen=True)
+class Slide:
+    """One axis along which a window moves. A plain axis is one with a window of a single tap."""
+
+    variable: Expr
+    """Stands for the input's position in an operand, and for the output's in the result."""
+    tap: Expr
+    outputs: Dim
+    inputs: Dim
+    window: Window
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive tiles that have the same code."""
+
+    first_tile: Dim
+    first_output: Dim
+    count: Dim
+    reads: tuple[tuple[int | None, ...], ...]
+    """For each row of a tile and each tap: how far its input lies from the position of the first
+    row's first tap, or None if that is in the padding."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.reads)
+
+
+def valid_taps(window: Window, inputs: Dim, output: Dim) -> tuple[Dim, Dim]:
+    """The first tap that falls inside the input, and the one after the last."""
+    first = window.position(output, 0)
+    start = maximum(ceildiv(-first, window.dilation), 0) if window.before else 0
+    inside = ceildiv(inputs - first, window.dilation)
+    return as_dim(start), as_dim(minimum(inside, window.size) if window.after else window.size)
+
+
+def can_tile(slide: Slide) -> bool:
+    """Where the far border lies must be known at compile time, if there is padding."""
+    return isinstance(slide.outputs, int) or not (slide.window.before or slide.window.after)
+
+
+@cache
+def tile_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
+    """Covers the outputs with tiles of at most `rows`. The two outermost tiles share the
+    shortfall, so that none is too small to keep the arithmetic unit busy."""
+    window, outputs = slide.window, slide.outputs
+    if not isinstance(outputs, int):
+        full = as_dim(outputs // rows)
+        whole = Run(0, 0, full, _reads(slide, None, rows))
+        return whole, Run(full, full * rows, as_dim(outputs % rows), _reads(slide, None, 1))
+    middle = max(-(-outputs // rows) - 2, 0)
+    rest = outputs - middle * rows
+    larger = rest if rest <= rows else -(-rest // 2)
+    sizes = [(larger, 1), (rows, middle)] if window.before else [(rows, middle), (larger, 1)]
+    runs: list[Run] = []
+    tile = output = 0
+    for size, count in [*sizes, (rest - larger, rest > larger)]:
+        while count:
+            reads = _reads(slide, output, size)
+            same = min(count, _interior_tiles(slide, output, size)) or 1
+            if runs and runs[-1].reads == reads:
+                runs[-1] = replace(runs[-1], count=runs[-1].count + same)
+            else:
+                runs.append(Run(tile, output, same, reads))
+            tile, output, count = tile + same, output + same * size, count - same
+    return tuple(runs)
+
+
+def _reads(slide: Slide, first_output: int | None, rows: int) -> tuple[tuple[int | None, ...], ...]:
+    window = slide.window
+
+    def read(row: int, tap: int) -> int | None:
+        inside = first_output is None or window.position(first_output + row, tap) in range(
+            least(slide.inputs)
+        )
+        return row * window.stride + tap * window.dilation if inside else None
+
+    return tuple(tuple(read(row, tap) for tap in range(window.size)) for row in range(rows))
+
+
+def _interior_tiles(slide: Slide, first_output: int, rows: int) -> int:
+    """How many tiles in a row, from this one, meet no padding."""
+    window = slide.window
+    if first_output * window.stride < window.before:
+        return 0
+    interior = (least(slide.inputs) + window.before - window.span) // window.stride + 1
+    return max(interior - first_output, 0) // rows

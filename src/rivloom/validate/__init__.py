@@ -1,0 +1,1 @@
+"""Checks that every compiled program passes before anything is written."""

@@ -1,0 +1,29 @@
+"""The rules, and the error that a broken one raises."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from rivloom.errors import CheckError
+
+ENTRY = "the entry point"
+
+
+class Rule(Enum):
+    INSTRUCTION = "every instruction is one of the target's"
+    IMMEDIATE = "no field holds a reserved value"
+    JUMP = "every jump lands on an instruction"
+    REGISTER_GROUP = "vector operands are legal for the vector type in force"
+    RESERVED_REGISTER = "gp and tp are left alone"
+    CAPACITY = "every memory is large enough"
+    ALIGNMENT = "every buffer is aligned"
+    PLACEMENT = "every buffer lies inside its memory"
+    OVERLAP = "no buffer is overwritten while it is needed"
+    READ_ONLY = "inputs and weights are never written"
+    BOUNDS = "every access lies inside its buffer"
+
+
+class ValidationError(CheckError):
+    def __init__(self, where: str, rule: Rule, detail: str) -> None:
+        super().__init__(f'validation failed in {where}: {detail}. The rule is "{rule.value}"')
+        self.where, self.rule = where, rule
