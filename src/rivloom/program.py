@@ -79,7 +79,7 @@ class Program:
         feed = replace(feed, notices=(*notices, *feed.notices))
         if per_layer:
             return verify_layers(bundle, source, feed, tolerance)
-        return verify_outputs(bundle, source, feed, tolerance, lambda: run(bundle, feed, 1))
+        return verify_outputs(bundle, source, feed, tolerance, run(bundle, feed, 1))
 
     def save(self, folder: PathLike, emit: str | Iterable[str] = ()) -> None:
         """Write the output folder, whole or not at all. Files of your own in it stay."""
@@ -131,6 +131,14 @@ def compile(
 def load(folder: PathLike) -> Program:
     """The program in an output folder."""
     return Program(load_bundle(Path(folder)))
+
+
+def verify_each(program: Program, samples: Iterable[Inputs]) -> list[Verification]:
+    """`verify` for many inputs of one shape, at a fraction of the cost."""
+    bundle, feeds = program._bundle, [program._feed(inputs) for inputs in samples]
+    source, _ = choose_model(bundle, None, program._model)
+    runs = zip(feeds, simulator.run_each(bundle, feeds), strict=True)
+    return [verify_outputs(bundle, source, feed, Tolerance(), result) for feed, result in runs]
 
 
 def _source_model(model: PathLike | onnx.ModelProto) -> SourceModel:

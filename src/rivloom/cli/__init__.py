@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -12,10 +14,15 @@ from rivloom.cli.commands import app
 from rivloom.errors import CheckError, Error
 
 _FAILED, _REFUSED = 1, 2
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 if a check failed, and 2 if the input was refused."""
+    # Imports and compilation build many objects that last. Searching them for garbage, on the way
+    # and at exit, would be a good part of a short command's time.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         with progress.shown_by(terminal.ProgressBars()):
             app(arguments, prog_name="rivloom")

@@ -10,6 +10,7 @@ import numpy as np
 import rivloom
 from rivloom.cli import summaries
 from rivloom.cli.terminal import Part, show, show_json, show_table
+from rivloom.program import verify_each
 from rivloom.runners.verification import Verification
 
 _FOLDER = Path(rivloom.__file__).parent / "demo"
@@ -22,7 +23,7 @@ def run_demo(
     program = rivloom.compile(_FOLDER / "fashion.onnx", target, settings=settings)
     with np.load(_FOLDER / "samples.npz") as stored:
         images, labels, classes = stored["images"], stored["labels"], stored["classes"].tolist()
-    checks = [program.verify({"image": image[None, None] / np.float32(255)}) for image in images]
+    checks = verify_each(program, ({"image": x[None, None] / np.float32(255)} for x in images))
     samples = [_sample(*pair, classes) for pair in zip(checks, labels, strict=True)]
     worst = max(checks, key=lambda check: (not check.ok, check.outputs[0].error or 0))
     if folder is not None and worst.ok:

@@ -35,7 +35,7 @@ def describe(
         target=target.name,
         isa=target.isa,
         abi=target.abi,
-        vlen=target.vlen,
+        vlen=target.vlen if target.instruction_set.elen else 0,
         inputs=tuple(
             report.Input(*_tensor(port, symbols), index_limits.get(port.name))
             for port in compiled.inputs

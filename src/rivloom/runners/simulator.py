@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -50,7 +50,31 @@ def run(bundle: Bundle, feed: Feed, repeat: int = 1, observer: Observer | None =
             warm = board.call(advance, None)
             if any(outputs[n].tobytes() != a.tobytes() for n, a in board.read_outputs().items()):
                 raise CheckError("two calls with the same inputs gave different outputs")
+    result = _timed_result(bundle, board.macs, cold, outputs)
+    warm_cycles = warm.cycles.total() if repeat > 1 else None
+    return replace(result, warm_cycles=warm_cycles, notices=feed.notices)
 
+
+def run_each(bundle: Bundle, feeds: Sequence[Feed]) -> list[Result]:
+    """Inputs of one shape on one machine, which decodes the code only once. Only the first call
+    has cold caches, so only its result has figures."""
+    board, results = _Board(bundle, feeds[0].sizes), list[Result]()
+    with task("Simulating", len(feeds) * sum(board.work)) as advance:
+        for feed in feeds:
+            assert feed.sizes == feeds[0].sizes
+            board.write_inputs(feed)
+            profile, outputs = board.call(advance, None), board.read_outputs()
+            results.append(
+                Result(outputs, "sim")
+                if results
+                else _timed_result(bundle, board.macs, profile, outputs)
+            )
+    return results
+
+
+def _timed_result(
+    bundle: Bundle, layer_macs: Sequence[int], cold: _Profile, outputs: dict[str, Array]
+) -> Result:
     clock, peak = bundle.target.core.clock, peak_macs(bundle.target)
 
     def share(macs: int, cycles: int) -> float | None:
@@ -61,18 +85,16 @@ def run(bundle: Bundle, feed: Feed, repeat: int = 1, observer: Observer | None =
             *(layer.name, layer.kind, macs, cold.cycles[at], cold.instructions[at]),
             *(cold.cycles[at] / clock, share(macs, cold.cycles[at])),
         )
-        for at, (layer, macs) in enumerate(zip(bundle.report.layers, board.macs, strict=True))
+        for at, (layer, macs) in enumerate(zip(bundle.report.layers, layer_macs, strict=True))
     )
     return Result(
         outputs,
         "sim",
         cycles=cold.cycles.total(),
-        warm_cycles=warm.cycles.total() if repeat > 1 else None,
         instructions=cold.instructions.total(),
         latency_s=cold.cycles.total() / clock,
-        share_of_peak=share(sum(board.macs), cold.cycles.total()),
+        share_of_peak=share(sum(layer_macs), cold.cycles.total()),
         layers=layers,
-        notices=feed.notices,
     )
 
 

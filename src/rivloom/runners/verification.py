@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -69,10 +68,9 @@ def choose_model(
 
 
 def verify_outputs(
-    bundle: Bundle, model: SourceModel, feed: Feed, tolerance: Tolerance, run: Callable[[], Result]
+    bundle: Bundle, model: SourceModel, feed: Feed, tolerance: Tolerance, result: Result
 ) -> Verification:
-    expected = _expected(bundle, model, feed, set())
-    return _conclude(bundle, run(), expected, tolerance, ())
+    return _conclude(bundle, result, _expected(bundle, model, feed, set()), tolerance, ())
 
 
 def verify_layers(
@@ -91,7 +89,11 @@ def verify_layers(
             compared[position] = LayerComparison(name, compare(tensor, actual, wanted, tolerance))
 
     result = simulator.run(bundle, feed, observer=observe)
-    return _conclude(bundle, result, expected, tolerance, tuple(compared.values()))
+    verification = _conclude(bundle, result, expected, tolerance, tuple(compared.values()))
+    if skipped := sum(bool(layer.nodes) and at not in compared for at, layer in enumerate(layers)):
+        notice = f"{skipped} of the layers left no tensor that the model names, and went unchecked."
+        return replace(verification, notices=(*verification.notices, notice))
+    return verification
 
 
 def _expected(bundle: Bundle, model: SourceModel, feed: Feed, inner: set[str]) -> dict[str, Array]:

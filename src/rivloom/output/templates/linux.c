@@ -177,7 +177,7 @@ static void run_once(bool timed) {
     system_call(SYS_CLOCK_GETTIME, CLOCK_MONOTONIC, (long)&end, 0, 0);
     if (status) {
         say("%s: %s\n", program, meaning(status));
-        if (status == WRONG_VLEN)
+        if (status == VLEN_ERROR)
             say("It needs VLEN %d. For QEMU, give -cpu max,vlen=%d\n", (long)VLEN, (long)VLEN);
         finish(FAILED);
     }
