@@ -4,15 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.importing import imported, primitives, run
-from support.onnx_models import (
-    assert_same_outputs,
-    model,
-    node,
-    random_inputs,
-    run_onnxruntime,
-    weights,
-)
 
 from rivloom.graph.builder import constant
 from rivloom.graph.passes.common_subexpressions import merge_common_subexpressions
@@ -22,6 +13,15 @@ from rivloom.graph.passes.fold_constants import fold_constants
 from rivloom.graph.passes.fold_padding import fold_padding
 from rivloom.graph.verify import verify_graph
 from rivloom.options import Range
+from support.importing import imported, primitives, run
+from support.onnx_models import (
+    assert_same_outputs,
+    model,
+    node,
+    random_inputs,
+    run_onnxruntime,
+    weights,
+)
 
 LAYER = {"x": (1, 2, 5, 5), "w": weights(3, 2, 3, 3), "b": weights(3)}
 STATISTICS = dict(zip(["scale", "shift", "mean", "variance"], weights(4, 3) ** 2, strict=True))

@@ -9,7 +9,6 @@ from bisect import bisect_right
 
 import numpy as np
 import pytest
-from support.machines import DATA, full_target, machine_with, random_operands, run_in_qemu
 
 from rivloom.isa.assembler import assemble
 from rivloom.isa.instruction import Kind
@@ -18,6 +17,7 @@ from rivloom.isa.legality import groups_of, vector_problem
 from rivloom.isa.registers import CSRS, VType
 from rivloom.isa.syntax import format_instruction
 from rivloom.sim.structures import Stop
+from support.machines import DATA, full_target, machine_with, random_operands, run_in_qemu
 
 POOL_BYTES = 1 << 13
 POOLS = [f"i{bits}" for bits in ELEMENT_WIDTHS] + ["f16", "f32", "f64"]

@@ -7,11 +7,11 @@ import sys
 
 import numpy as np
 import pytest
-from support.machines import CODE, DATA, full_target, machine_with, run_assembly
 
 from rivloom.sim.machine import TrapError
 from rivloom.sim.structures import Stop
 from rivloom.targets import load_target
+from support.machines import CODE, DATA, full_target, machine_with, run_assembly
 
 END = DATA + 0x1000
 VECTORS = "vsetvli t0, zero, e32, m1, ta, ma"

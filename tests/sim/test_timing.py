@@ -1,9 +1,9 @@
 """The timing of `spacemit-k1`, against a real K1's measurements and against llvm-mca."""
 
 import pytest
-from support.tools import benchmark, llvm, shared
 
-timing_model = benchmark("timing_model")
+import timing_model
+from support.tools import llvm, shared
 
 
 def outside(comparisons):

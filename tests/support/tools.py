@@ -1,9 +1,7 @@
 """The programs and data that judge our output. Asking for one that is absent skips the test."""
 
-import importlib.util
 import shutil
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
@@ -77,12 +75,3 @@ def shared(relative=""):
     if not path.exists():
         pytest.skip(f"../shared/{relative} is absent")
     return path
-
-
-@cache
-def benchmark(name):
-    """The script `benchmarks/<name>.py` as a module."""
-    spec = importlib.util.spec_from_file_location(name, ROOT / "benchmarks" / f"{name}.py")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

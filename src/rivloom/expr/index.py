@@ -59,7 +59,7 @@ def polynomial(terms: Terms, constant: int = 0) -> Expr:
         return const(constant)
     if len(ordered) == 1 and terms[ordered[0]] == 1 and not constant:
         return ordered[0]
-    if any(term.op == "mod" for term in ordered) and (joined := _rejoin(terms, constant)):
+    if len(ordered) > 1 and (joined := _rejoin(terms, constant)):
         return polynomial(*joined)
     low = high = constant
     for term in ordered:
@@ -70,31 +70,20 @@ def polynomial(terms: Terms, constant: int = 0) -> Expr:
 
 
 def _rejoin(terms: Terms, constant: int) -> tuple[Terms, int] | None:
-    """Cancel `x // n * n + x % n` to `x`, as flattening a reshaped index requires."""
-
-    def divisions(candidate: Terms) -> int:
-        return sum(
-            factor.op in ("floordiv", "mod")
-            for term, coefficient in candidate.items()
-            for factor in factors_of(term)
-            if coefficient
-        )
-
-    if divisions(terms) < 2:
-        return None
-    parts: list[tuple[Dim, int]] = [(constant, 1)]
+    """Cancel one `x // n * n + x % n` to `x`, as flattening a reshaped index requires."""
     for term, coefficient in terms.items():
-        factors = list(factors_of(term))
-        remainder = next((factor for factor in factors if factor.op == "mod"), None)
-        if remainder is None:
-            parts.append((term, coefficient))
-            continue
-        factors.remove(remainder)
-        dividend, divisor = remainder.args
-        parts.append((product([dividend, *factors]), coefficient))
-        parts.append((product([floordiv(dividend, divisor), divisor, *factors]), -coefficient))
-    expanded = _collect(parts)
-    return expanded if divisions(expanded[0]) < divisions(terms) else None
+        for at, factor in enumerate(factors_of(term) if coefficient else ()):
+            if factor.op != "mod":
+                continue
+            dividend, divisor = factor.args
+            others = factors_of(term)[:at] + factors_of(term)[at + 1 :]
+            whole = as_index(product([floordiv(dividend, divisor), divisor, *others]))
+            partners = terms_of(whole)[0].items()
+            if partners and all(terms.get(part) == c * coefficient for part, c in partners):
+                joined = product([dividend, *others])
+                changes = [(term, -coefficient), (whole, -coefficient), (joined, coefficient)]
+                return _collect([*terms.items(), (constant, 1), *changes])
+    return None
 
 
 def _collect(parts: Iterable[tuple[Dim, int]]) -> tuple[Terms, int]:

@@ -1,0 +1,118 @@
+"""Compiles whole networks, runs them, and checks them against onnxruntime, QEMU and llvm-mca.
+
+    python benchmarks/networks.py FOLDER [NAME...] [--target NAME]
+
+FOLDER holds the ONNX files that `export_models.py` writes. Cycles are simulated; seconds are
+measured on this machine. The status is 1 if any result is wrong.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import rivloom
+from rivloom.isa.registers import LMUL_NAMES, VType
+from rivloom.runners.qemu import AGNOSTIC_ONES, cpu_options
+from rivloom.targets import load_target
+from timing_model import Comparison, compare_loop
+
+NETWORKS = ("matmul", "resnet18", "resnet50", "mobilenetv2")
+_LMULS = {name: lmul_log2 for lmul_log2, name in LMUL_NAMES.items()}
+
+
+def write_matmul(path: Path, rows: int = 128, depth: int = 256, columns: int = 512) -> None:
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 18]> matmul (float[{rows},{depth}] x) '
+        f"=> (float[{rows},{columns}] y) {{ y = MatMul(x, w) }}"
+    )
+    weights = np.random.default_rng(0).standard_normal((depth, columns), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, path)
+
+
+def inner_loops(assembly: str) -> Iterator[Comparison]:
+    """Each distinct loop of one block in a `model.s`, simulated and by llvm-mca."""
+    label, body, seen = "", [], set()
+    vtype = on_entry = None
+    for line in re.sub(r"/\*.*?\*/", "", assembly, flags=re.S).splitlines():
+        if line.endswith(":"):
+            label, body, on_entry = line[:-1], [], vtype
+        elif line.strip() and not line.strip().startswith("."):
+            body.append(line)
+            if found := re.search(r"e(\d+), (mf?\d), t", line):
+                vtype = VType(int(found[1]), _LMULS[found[2]])
+            mnemonics = tuple(each.split()[0] for each in body)
+            if line.split()[-1] == label and (mnemonics, vtype) not in seen:
+                seen.add((mnemonics, vtype))
+                yield compare_loop("\n".join([f"{label}:", *body]), on_entry or vtype, label)
+
+
+def under_qemu(folder: Path, inputs: bytes, *properties: str) -> bytes:
+    """Runs `model-linux` as a user would, with nothing of Rivloom's in the process."""
+    target = load_target(folder / "target.toml")
+    cpu = ",".join((*cpu_options(target), *properties))
+    command = [f"qemu-riscv{target.xlen}", "-cpu", cpu, folder / "model-linux"]
+    return subprocess.run(command, input=inputs, capture_output=True, check=True).stdout
+
+
+def measure(model: Path, target: str, folder: Path, judges: bool) -> bool:
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "rivloom", "compile", model, "-t", target, "-o", folder]
+    subprocess.run(command, capture_output=True, check=True)
+    compiled = time.perf_counter()
+    program = rivloom.load(folder)
+    report, random = program.report, np.random.default_rng(0)
+    inputs = {i["name"]: random.standard_normal(i["shape"], np.float32) for i in report["inputs"]}
+    result = program.run(inputs)
+    simulated = time.perf_counter()
+    verification = program.verify(inputs)
+    error = max(output.error / output.largest for output in verification.outputs)
+    print(
+        f"{model.stem}: {result.cycles:,} cycles, {result.share_of_peak:.1%} of peak, "
+        f"error {error:.1e} of the largest output\n"
+        f"  compiled in {compiled - start:.1f} s, simulated in {simulated - compiled:.1f} s\n"
+        f"  code {report['code_bytes']:,} B, arena {report['arena_bytes']:,} B, "
+        f"tensors alive at once {report['peak_live_bytes']:,} B"
+    )
+    if not judges:
+        return verification.ok
+    program.save(folder, emit="linux")
+    stream, ours = (b"".join(a.tobytes() for a in d.values()) for d in (inputs, result.outputs))
+    same = [under_qemu(folder, stream, *tails) == ours for tails in ((), AGNOSTIC_ONES)]
+    print(f"  QEMU gives the same bytes: {same[0]}; with tails and masks all ones: {same[1]}")
+    if target == "spacemit-k1":
+        loops = list(inner_loops((folder / "model.s").read_text()))
+        worst = max(abs(loop.error) for loop in loops)
+        print(f"  {len(loops)} inner loops differ from llvm-mca by at most {worst:.1%}")
+        print(*(loop for loop in loops if not loop.ok), sep="\n")
+    return verification.ok and all(same)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=NETWORKS)
+    parser.add_argument("--target", default="spacemit-k1")
+    parser.add_argument("--quick", action="store_true", help="leave out QEMU and llvm-mca")
+    options = parser.parse_args()
+    write_matmul(options.folder / "matmul.onnx")
+    passed = []
+    for name in options.names:
+        with tempfile.TemporaryDirectory() as folder:
+            model = options.folder / f"{name}.onnx"
+            passed.append(measure(model, options.target, Path(folder, "out"), not options.quick))
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,29 @@
+"""`--forbid-skips`, with which CI makes sure that no test is silently left out."""
+
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="fail where a test would skip")
+
+
+def _forbid_skip(report, config):
+    if report.skipped and config.getoption("--forbid-skips"):
+        reason = str(report.longrepr[-1])
+        if "../shared" not in reason or SHARED.exists():
+            report.outcome, report.longrepr = "failed", f"no test may skip here. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _forbid_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip((yield), collector.config)

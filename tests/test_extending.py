@@ -1,0 +1,56 @@
+"""The examples of docs/extending.md, taken from the page itself."""
+
+import re
+
+import numpy as np
+import pytest
+
+import rivloom
+from rivloom.expr import const
+from rivloom.expr.dtypes import F32
+from rivloom.frontends.onnx import registry
+from rivloom.graph import ops
+from rivloom.graph.builder import GraphBuilder
+from rivloom.graph.ir import TensorType
+from rivloom.kernels import lowering
+from support import onnx_models as om
+from support.compiling import check, layers
+from support.tools import ROOT
+
+PAGE = (ROOT / "docs" / "extending.md").read_text("utf-8")
+
+
+@pytest.fixture
+def examples(monkeypatch):
+    others = {key: item for key, item in registry.OPERATORS.items() if key[1] != "ThresholdedRelu"}
+    monkeypatch.setattr(registry, "OPERATORS", others)
+    names = {}
+    for source in re.findall(r"```python\n(.*?)```", PAGE, re.S):
+        exec(source, names)
+    return names
+
+
+def test_the_operator_compiles(examples):
+    model = om.single("ThresholdedRelu", (4,), alpha=2.0)
+    result = rivloom.compile(model).run({"x0": np.float32([-1, 0, 2, 3])})
+    assert result.outputs["y"].tolist() == [0, 0, 0, 3]
+
+
+def test_the_pass_removes_only_empty_padding(examples):
+    builder = GraphBuilder()
+    x = builder.input("x", TensorType(F32, (3,)))
+    for width in (0, 1):
+        x = builder.apply(ops.Pad((0,), (width,), const(0, F32)), x)
+    (kept,) = examples["remove_empty_padding"](builder.finish([x])).nodes
+    assert kept.op.after == (1,)
+
+
+def test_the_kernel_is_used_and_is_right(examples, monkeypatch):
+    monkeypatch.setattr(lowering, "KERNELS", (examples["vector_map_kernel"], *lowering.KERNELS))
+    assert layers(check(om.single("Relu", (45,))), "schedule") == ["one register at a time"]
+
+
+def test_the_target_compiles(tmp_path):
+    (tmp_path / "wide.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])
+    program = check(om.single("Relu", (200,)), target=tmp_path / "wide.toml")
+    assert layers(program, "schedule") == ["128 lanes"]
