@@ -134,13 +134,8 @@ def test_a_second_pass_over_data_that_fits_in_l1_misses_nothing():
 
 
 def test_two_first_builds_at_once_both_succeed(tmp_path):
-    script = """if True:
-        from rivloom.isa.description import BUILT_IN, read_description
-        from rivloom.sim.build import simulator_library
-        base = read_description([("base.isa", BUILT_IN[0].read_text("utf-8"))])
-        simulator_library(base, 32).run
-    """
+    script = "from rivloom.sim.build import core_library; core_library(32).run"
     environment = os.environ | {"RIVLOOM_CACHE": str(tmp_path / "a new folder")}
     builds = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)]
     assert [build.wait() for build in builds] == [0, 0]
-    assert [path.suffix for path in (tmp_path / "a new folder").iterdir()] == [".so"]
+    assert sorted(path.suffix for path in (tmp_path / "a new folder").iterdir()) == [".so", ".txt"]

@@ -1,4 +1,8 @@
-"""Compiles the simulator for the host on first use, and keeps it by the hash of what went in."""
+"""Compiles the simulator for the host, a library at a time, as programs come to need each.
+
+A library is kept by the hash of its C, so only a change to that C builds it again. Beside it lies
+a note, named by the hash of all that the C is generated from, so a warm start generates nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import hashlib
 import os
 import platform
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -16,12 +21,12 @@ import platformdirs
 from rivloom.errors import Error
 from rivloom.isa.description import Description
 from rivloom.progress import task
-from rivloom.sim.generate import generate_simulator
+from rivloom.sim.generate import Batch, batch_source, core_source
 from rivloom.toolchain import host_compiler, run_compiler
 
 _PACKAGE = Path(__file__).parent.parent
 _CORE = _PACKAGE / "sim" / "core"
-_INPUTS = ("sim/core/*.[ch]", "sim/*.py", "isa/*.py", "expr/*.py")
+_GENERATORS = ("sim/*.py", "isa/*.py", "expr/*.py")
 _X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
 _FLAGS = (
     *("-O2", "-g0", "-w", "-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden"),
@@ -32,33 +37,65 @@ _FLAGS = (
 
 
 @cache
-def simulator_library(description: Description, xlen: int) -> ctypes.CDLL:
-    """One library serves every target with these descriptions and this register width."""
+def core_library(xlen: int) -> ctypes.CDLL:
+    """Fetch, issue and the entry points. It serves every target with this register width."""
+    return _library(f"core {xlen}", lambda: core_source(xlen))
+
+
+@cache
+def body_library(description: Description, xlen: int, batch: Batch) -> ctypes.CDLL:
+    """Some instruction bodies. They keep no state, so any core may call them."""
+    inputs = f"{batch} {xlen} {description.text}"
+    return _library(inputs, lambda: batch_source(description, xlen, batch))
+
+
+def _library(inputs: str, generate: Callable[[], str]) -> ctypes.CDLL:
     folder = Path(os.environ.get("RIVLOOM_CACHE") or platformdirs.user_cache_dir("rivloom"))
-    library = folder / f"simulator-rv{xlen}-{_fingerprint(description)}.so"
-    if not library.exists():
-        try:
+    note = folder / f"simulator-{_digest(_environment(), _generators(), inputs)}.txt"
+    try:
+        if not (note.exists() and (folder / note.read_text("utf-8")).is_file()):
             folder.mkdir(parents=True, exist_ok=True)
-            with (
-                task("Building the simulator (once)"),
-                tempfile.TemporaryDirectory(dir=folder) as at,
-            ):
-                source, built = Path(at, "simulator.c"), Path(at, library.name)
-                source.write_text(generate_simulator(description, xlen), "utf-8")
-                run_compiler([*host_compiler(), *_FLAGS, "-I", _CORE, source, "-o", built])
-                built.replace(library)
-        except OSError as error:
-            raise Error(
-                f"cannot build the simulator in {folder}: {error.strerror}. "
-                "Set RIVLOOM_CACHE to another folder"
-            ) from None
-    return ctypes.CDLL(str(library))
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                draft = Path(scratch, note.name)
+                draft.write_text(_build(generate(), folder, Path(scratch)), "utf-8")
+                draft.replace(note)
+        return ctypes.CDLL(str(folder / note.read_text("utf-8")))
+    except OSError as error:
+        raise Error(
+            f"cannot build the simulator in {folder}: {error.strerror or error}. "
+            "Set RIVLOOM_CACHE to another folder"
+        ) from None
 
 
-def _fingerprint(description: Description) -> str:
-    # A home folder may be shared between machines, and the library is built for this one's CPU.
+def _build(source: str, folder: Path, scratch: Path) -> str:
+    """The name in `folder` of the library made from `source`. It appears whole or not at all."""
+    name = f"simulator-{_digest(_environment(), source)}.so"
+    if not (folder / name).exists():
+        with task("Building the simulator (once)"):
+            path = scratch / "simulator.c"
+            path.write_text(source, "utf-8")
+            run_compiler([*host_compiler(), *_FLAGS, "-I", _CORE, path, "-o", scratch / name])
+            (scratch / name).replace(folder / name)
+    return name
+
+
+@cache
+def _environment() -> str:
+    """All that decides a library besides its generated source."""
+    # A home folder may be shared between machines, and a library is built for this one's CPU.
     host = platform.machine(), np.show_config("dicts")["SIMD Extensions"], os.environ.get("CC")
-    digest = hashlib.sha256(f"{host}{description.text}".encode())
-    for path in sorted(path for pattern in _INPUTS for path in _PACKAGE.glob(pattern)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    return _digest(str((host, _FLAGS)), *_texts("sim/core/*.[ch]"))
+
+
+@cache
+def _generators() -> str:
+    return _digest(*_texts(*_GENERATORS))
+
+
+def _texts(*patterns: str) -> list[str]:
+    paths = sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern))
+    return [path.read_text("utf-8") for path in paths]
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]

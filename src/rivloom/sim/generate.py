@@ -1,12 +1,14 @@
 """Writes each instruction's behaviour as a C function.
 
-An instruction has a general body, which honours masks and computes floats exactly, with flags. If
-either matters to it, it also has a fast one for unmasked use with the host's own floats.
+An instruction has a general body, which honours masks and computes floats exactly, with flags.
+Where either matters to it, it has quicker ones that do without.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
 
 from rivloom.expr import LANE, Expr, binary, cast, substitute, var, walk
 from rivloom.expr.dtypes import BOOL, DType
@@ -17,7 +19,7 @@ from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
 from rivloom.isa.instruction_set import ELEMENT_WIDTHS
 from rivloom.sim.c_expressions import CExpressions, c_type, canonical_nan
 
-_CORE = ("softfloat.c", "host_float.h", "memory.c", "system.c", "pipeline.c")
+_SUPPORT = ("softfloat.c", "host_float.h", "memory.c", "system.c")
 _STATE = {
     "pc": "(Word)hart->r.pc",
     "next_pc": "(Word)(hart->r.pc + op->size)",
@@ -28,51 +30,98 @@ _STATE = {
 }
 
 
-def body_name(instruction: Instruction, sew: int, fast: bool) -> str:
+class Variant(Enum):
+    GENERAL = "general"
+    MASKED = "masked"
+    """With the host's floats."""
+    FAST = "fast"
+    """With the host's floats, and unmasked."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Bodies that are compiled together, since a program that needs one tends to need others."""
+
+    file: str
+    variant: Variant
+    sew: int | None
+    """None stands for every width. General bodies are quick to compile, so they go together."""
+
+
+def variant_for(
+    instruction: Instruction, types: tuple[DType, ...], *, masked: bool, host_floats: bool
+) -> Variant:
+    has_floats = any(dtype.is_float for dtype in types)
+    if has_floats and host_floats:
+        return Variant.MASKED if masked else Variant.FAST
+    return Variant.FAST if instruction.is_vector and not (has_floats or masked) else Variant.GENERAL
+
+
+def batch_of(instruction: Instruction, sew: int, variant: Variant) -> Batch:
+    by_width = instruction.uses_sew and variant is not Variant.GENERAL
+    return Batch(instruction.file, variant, sew if by_width else None)
+
+
+def body_name(instruction: Instruction, sew: int) -> str:
     stem = "".join(
         c if c.isascii() and c.isalnum() else f"_{ord(c):x}_" for c in instruction.mnemonic
     )
-    width = f"_e{sew}" if instruction.uses_sew else ""
-    return f"do_{stem.replace('_2e_', '_')}{width}{'_fast' if fast else ''}"
+    return f"do_{stem.replace('_2e_', '_')}{f'_e{sew}' if instruction.uses_sew else ''}"
 
 
-def has_fast_body(instruction: Instruction, types: tuple[DType, ...]) -> bool:
-    return instruction.is_vector or any(dtype.is_float for dtype in types)
+def core_source(xlen: int) -> str:
+    return "\n".join([*_prelude(xlen), '#include "pipeline.c"', ""])
 
 
-def generate_simulator(description: Description, xlen: int) -> str:
-    """One translation unit: the core, and a body for every instruction that exists at `xlen`."""
-    lines = [
-        "#include <stdint.h>",
-        f"#define XLEN {xlen}",
-        f"typedef int{xlen}_t Word;",
-        f"typedef uint{xlen}_t UWord;",
-        *(f'#include "{name}"' for name in _CORE),
-    ]
+def batch_source(description: Description, xlen: int, batch: Batch) -> str:
+    lines = _prelude(xlen)
     for instruction in description.instructions:
-        if f"rv{96 - xlen}" in instruction.needs:
+        if instruction.file != batch.file or f"rv{96 - xlen}" in instruction.needs:
             continue
         for sew in ELEMENT_WIDTHS if instruction.uses_sew else ELEMENT_WIDTHS[:1]:
-            if (types := operand_types(instruction, xlen, sew)) is not None:
-                for fast in (False, True)[: 1 + has_fast_body(instruction, types)]:
-                    lines += _Body(instruction, types, fast).function(xlen, sew)
+            if batch_of(instruction, sew, batch.variant) != batch:
+                continue
+            types = operand_types(instruction, xlen, sew)
+            if types is not None and batch.variant in _variants(instruction, types):
+                lines += _Body(instruction, types, batch.variant).function(xlen, sew)
     return "\n".join(lines) + "\n"
 
 
+def _prelude(xlen: int) -> list[str]:
+    return [
+        "#include <stdint.h>",
+        f"#define XLEN {xlen}",
+        "#define SOFT_LINKAGE static",
+        f"typedef int{xlen}_t Word;",
+        f"typedef uint{xlen}_t UWord;",
+        *(f'#include "{name}"' for name in _SUPPORT),
+    ]
+
+
+def _variants(instruction: Instruction, types: tuple[DType, ...]) -> set[Variant]:
+    return {
+        variant_for(instruction, types, masked=masked, host_floats=host_floats)
+        for masked in {False, instruction.position_of(Kind.MASK) is not None}
+        for host_floats in (False, True)
+    }
+
+
 class _Body(CExpressions):
-    def __init__(self, instruction: Instruction, types: tuple[DType, ...], fast: bool) -> None:
-        super().__init__(host_floats=fast)
+    def __init__(
+        self, instruction: Instruction, types: tuple[DType, ...], variant: Variant
+    ) -> None:
+        super().__init__(host_floats=variant is not Variant.GENERAL)
         self._instruction = instruction
         self._types = types
-        self._fast = fast
+        self._fast = variant is Variant.FAST
         self._positions = {operand.name: at for at, operand in enumerate(instruction.operands)}
         self._locals: set[Expr] = set()
 
     def function(self, xlen: int, sew: int) -> Iterator[str]:
         instruction = self._instruction
         statements = list(self._block(behaviour_of(instruction, xlen, sew)))
-        rare = not self._fast and has_fast_body(instruction, self._types)
-        name = body_name(instruction, sew, self._fast)
+        rare = not self._host_floats and len(_variants(instruction, self._types)) > 1
+        name = body_name(instruction, sew)
         yield f"EXPORT {'__attribute__((cold)) ' * rare}void {name}(Hart *hart, Operation *op) {{"
         if any(dtype.is_float for dtype in self._types):
             yield "hart->r.status.rounding = op->rounding;"

@@ -14,7 +14,7 @@ from rivloom.expr import Array
 from rivloom.isa.disassembler import decode, size_of
 from rivloom.isa.registers import CSRS
 from rivloom.sim import structures
-from rivloom.sim.build import simulator_library
+from rivloom.sim.build import core_library
 from rivloom.sim.predecode import IllegalInstructionError, predecode
 from rivloom.sim.structures import MODE_VILL, TICKS, Hierarchy, Operation, Region, Registers, Stop
 from rivloom.targets import Memory, Target
@@ -55,7 +55,7 @@ class Machine:
     def __init__(self, target: Target) -> None:
         isa = target.instruction_set
         self.target = target
-        self._library = simulator_library(isa.description, isa.xlen)
+        self._library = core_library(isa.xlen)
         hart_size, self._line_size, *sizes = (ctypes.c_uint64 * 6).in_dll(self._library, "sizes")
         assert sizes == [ctypes.sizeof(mirror) for mirror in structures.MIRRORED]
         self._hart = (ctypes.c_uint64 * (hart_size // 8))()
@@ -150,9 +150,7 @@ class Machine:
     def _decode(self) -> None:
         decoded = decode(self.registers.word, self.target.instruction_set)
         try:
-            operation = predecode(
-                decoded, self.registers.mode, self.target, self._library, not self.exact_floats
-            )
+            operation = predecode(decoded, self.registers.mode, self.target, not self.exact_floats)
         except IllegalInstructionError as error:
             raise self._trap(f"illegal instruction: {error}") from None
         self._operations.append((str(decoded.instruction), operation))

@@ -15,7 +15,8 @@ from rivloom.isa.instruction import Instruction, Kind
 from rivloom.isa.legality import groups_of, is_masked, vector_problem
 from rivloom.isa.registers import ROUNDING_MODES, VType
 from rivloom.isa.syntax import FILES
-from rivloom.sim.generate import body_name, has_fast_body
+from rivloom.sim.build import body_library
+from rivloom.sim.generate import batch_of, body_name, variant_for
 from rivloom.sim.structures import (
     MODE_FRM,
     MODE_FRM_SHIFT,
@@ -34,9 +35,7 @@ class IllegalInstructionError(Exception):
     """The word cannot execute in this mode. The message says why."""
 
 
-def predecode(
-    decoded: Decoded, mode: int, target: Target, library: ctypes.CDLL, host_floats: bool
-) -> Operation:
+def predecode(decoded: Decoded, mode: int, target: Target, host_floats: bool) -> Operation:
     instruction, values, isa = decoded.instruction, decoded.values, target.instruction_set
     if instruction is None:
         raise IllegalInstructionError(f"{isa.name} has no such instruction")
@@ -47,12 +46,15 @@ def predecode(
     types = isa.types(instruction, sew) or ()
     rounding, mode_mask = _rounding(instruction, types, values, mode)
     mode_mask |= MODE_VECTOR if instruction.uses_vtype else 0
-    fast = has_fast_body(instruction, types) and not is_masked(instruction, values)
-    fast = fast and (not any(t.is_float for t in types) or (host_floats and rounding == 0))
-    timing = timing_of(target, instruction, vtype, is_masked(instruction, values))
+    masked = is_masked(instruction, values)
+    variant = variant_for(
+        instruction, types, masked=masked, host_floats=host_floats and not rounding
+    )
+    library = body_library(isa.description, isa.xlen, batch_of(instruction, sew, variant))
+    timing = timing_of(target, instruction, vtype, masked)
     sources, results = _dependencies(instruction, types, values, vtype)
     return Operation(
-        body=ctypes.cast(getattr(library, body_name(instruction, sew, fast)), ctypes.c_void_p),
+        body=ctypes.cast(getattr(library, body_name(instruction, sew)), ctypes.c_void_p),
         operands=values,
         word=decoded.word,
         mode=mode & mode_mask,
