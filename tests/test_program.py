@@ -8,10 +8,10 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime, single, weights
-from support.sample_programs import CNN_MACS, cnn, cnn_program, sequence, sequence_program, snapshot
 
 import rivloom
+from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime, single, weights
+from support.sample_programs import CNN_MACS, cnn, cnn_program, sequence, sequence_program, snapshot
 
 
 def test_compile_run_and_verify():

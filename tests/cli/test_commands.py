@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime, single
-from support.sample_programs import HOSTILE, cnn, sequence, sequence_program, snapshot
 
 import rivloom
 from rivloom.cli import flags, main
 from rivloom.targets import DEFAULT_TARGET
+from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime, single
+from support.sample_programs import HOSTILE, cnn, sequence, sequence_program, snapshot
 
 
 @dataclass

@@ -4,8 +4,6 @@ import random
 import re
 
 import pytest
-from support import tools
-from support.machines import full_target, machine_with, random_operands, run_assembly
 
 from rivloom.errors import Error
 from rivloom.isa.assembler import Label, Line, assemble, link
@@ -15,6 +13,8 @@ from rivloom.isa.instruction_set import instruction_set
 from rivloom.isa.legality import vector_problem
 from rivloom.isa.registers import VType
 from rivloom.sim.structures import Stop
+from support import tools
+from support.machines import full_target, machine_with, random_operands, run_assembly
 
 BOTH_WIDTHS = pytest.mark.parametrize("xlen", [32, 64])
 

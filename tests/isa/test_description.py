@@ -3,13 +3,13 @@
 import re
 
 import pytest
-from support.tools import ROOT
 
 from rivloom.isa.assembler import assemble
 from rivloom.isa.description import BUILT_IN, read_description
 from rivloom.isa.elaborate import behaviour_of, operand_types
 from rivloom.isa.instruction import DescriptionError
 from rivloom.isa.instruction_set import instruction_set
+from support.tools import ROOT
 
 RECORD = """extension("Xmine")
 

@@ -6,12 +6,12 @@ import json
 import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
-from support import tools
-from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
-from support.sample_programs import HOSTILE, RV32, cnn, cnn_program, sequence, sequence_program
 
 import rivloom
 from rivloom.targets import load_target
+from support import tools
+from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
+from support.sample_programs import HOSTILE, RV32, cnn, cnn_program, sequence, sequence_program
 
 FIRMWARE = r"""
 #include "NAME.h"

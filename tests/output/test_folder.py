@@ -10,10 +10,10 @@ from pathlib import Path
 
 import onnx
 import pytest
-from support.sample_programs import cnn, cnn_program, sequence_program, snapshot
 
 import rivloom
 from rivloom.output.content import Content
+from support.sample_programs import cnn, cnn_program, sequence_program, snapshot
 
 FILES = {"model.s", "model.o", "model.h", "model.elf", "weights.bin", "weights.s", "target.toml"}
 FILES |= {"report.json", "report.html"}

@@ -3,11 +3,11 @@
 import itertools
 
 import pytest
-from support import tools
 
 from rivloom.errors import Error
 from rivloom.expr import equal, maximum, minimum, select, var
 from rivloom.output.formulas import c_formula, evaluate, formula, symbols_for
+from support import tools
 
 A, B = var("batch size", interval=(1, 9)), var("x:1", interval=(1, 30))
 SYMBOLS = symbols_for([A, B])

@@ -4,10 +4,10 @@ import re
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from support import tools
-from support.sample_programs import RV32, cnn, cnn_program
 
 import rivloom
+from support import tools
+from support.sample_programs import RV32, cnn, cnn_program
 
 
 def separate_memories(data_size="64 KiB", far=0x4000_0000):

@@ -5,11 +5,11 @@ import subprocess
 
 import numpy as np
 import pytest
+
+import rivloom
 from support import tools
 from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
 from support.sample_programs import cnn, sequence, sequence_program
-
-import rivloom
 
 
 @pytest.fixture(scope="module")

@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from support.onnx_models import random_inputs
-from support.sample_programs import cnn, cnn_program, lookup, sequence, sequence_program
 
 import rivloom
 from rivloom.runners.data import read_inputs, write_outputs
+from support.onnx_models import random_inputs
+from support.sample_programs import cnn, cnn_program, lookup, sequence, sequence_program
 
 INPUTS = random_inputs(sequence(), {"seq": 3})
 

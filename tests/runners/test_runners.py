@@ -2,6 +2,14 @@
 
 import numpy as np
 import pytest
+
+import rivloom
+from rivloom.errors import CheckError
+from rivloom.output.bundle import load_bundle
+from rivloom.runners import qemu
+from rivloom.runners.feed import checked_feed
+from rivloom.runners.peak import peak_macs
+from rivloom.targets import load_target
 from support import tools
 from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
 from support.sample_programs import (
@@ -13,14 +21,6 @@ from support.sample_programs import (
     sequence,
     sequence_program,
 )
-
-import rivloom
-from rivloom.errors import CheckError
-from rivloom.output.bundle import load_bundle
-from rivloom.runners import qemu
-from rivloom.runners.feed import checked_feed
-from rivloom.runners.peak import peak_macs
-from rivloom.targets import load_target
 
 
 @pytest.fixture(params=["sim", "qemu"])

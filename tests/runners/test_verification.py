@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from support.onnx_models import Input, graph, model, node, random_inputs
-from support.sample_programs import cnn, cnn_program, sequence, sequence_program
 
 import rivloom
 from rivloom.runners.comparison import Tolerance, compare
+from support.onnx_models import Input, graph, model, node, random_inputs
+from support.sample_programs import cnn, cnn_program, sequence, sequence_program
 
 NAN, INF = float("nan"), float("inf")
 

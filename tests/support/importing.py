@@ -2,12 +2,11 @@
 
 from itertools import product
 
-from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
-
 from rivloom.frontends.onnx import import_model
 from rivloom.graph.interpreter import interpret
 from rivloom.graph.verify import verify_graph
 from rivloom.options import Bindings, Range
+from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
 
 
 def imported(proto, **dims):

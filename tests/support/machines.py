@@ -4,13 +4,13 @@ import struct
 from functools import cache
 
 import numpy as np
-from support import tools
 
 from rivloom.isa.assembler import assemble
 from rivloom.isa.instruction import Kind
 from rivloom.isa.registers import ROUNDING_MODES, VType
 from rivloom.sim.machine import Machine
 from rivloom.targets import load_target
+from support import tools
 
 CODE, DATA = 0x1000_0000, 0x2000_0000
 _PAGE = 0x1000

@@ -3,9 +3,9 @@
 from functools import cache
 
 import numpy as np
-from support.onnx_models import Input, model, node, weights
 
 import rivloom
+from support.onnx_models import Input, model, node, weights
 
 RV32 = {"isa": "rv32imf_zve32f", "vlen": 128, "memory.dram.size": "64 MiB"}
 HOSTILE = (

@@ -3,13 +3,13 @@
 import re
 
 import pytest
-from support.tools import ROOT
 
 from rivloom.errors import Error
 from rivloom.isa.registers import VType
 from rivloom.targets import Memory, Target, built_in_targets, load_target, target_text
 from rivloom.targets.model import Core, Unit
 from rivloom.targets.timing import timing_of
+from support.tools import ROOT
 
 
 def write(path, text):
@@ -104,7 +104,8 @@ def test_a_bad_file_is_refused(text, message, tmp_path):
 
 @pytest.mark.parametrize("name", built_in_targets())
 def test_a_written_target_reads_back_the_same(name, tmp_path):
-    settings = {"summary": 'a "chip"\nof\\ours', "memory.dram.bandwidth": "0.00001 B/cycle"}
+    slow = f"memory.{load_target(name).home_of('data')}.bandwidth"
+    settings = {"summary": 'a "chip"\nof\\ours', slow: "0.00001 B/cycle"}
     target = load_target(name, settings)
     assert load_target(write(tmp_path / "copy.toml", target_text(target))) == target
 

@@ -15,7 +15,14 @@ from pathlib import Path
 
 from rivloom.errors import suggestion
 from rivloom.isa.encoding import Encoding, Field, parse_encoding
-from rivloom.isa.instruction import DescriptionError, Instruction, Kind, Operand, Scope
+from rivloom.isa.instruction import (
+    BUILT_IN_PREFIX,
+    DescriptionError,
+    Instruction,
+    Kind,
+    Operand,
+    Scope,
+)
 from rivloom.isa.registers import REGISTER_NUMBERS
 
 FORMAT_VERSION = 1
@@ -48,8 +55,10 @@ class Description:
 
 
 @cache
-def built_in_description() -> Description:
-    return read_description([(path.name, path.read_text("utf-8")) for path in BUILT_IN])
+def built_in_description(*more: tuple[str, str]) -> Description:
+    """Our own files, and after them any of the user's, each a name and a text."""
+    ours = [(BUILT_IN_PREFIX + path.name, path.read_text("utf-8")) for path in BUILT_IN]
+    return read_description([*ours, *more])
 
 
 def read_description(files: Sequence[tuple[str, str]]) -> Description:

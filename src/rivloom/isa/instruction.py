@@ -14,6 +14,8 @@ from rivloom.isa.encoding import Encoding, Field
 Scope = Mapping[str, ast.expr | ast.FunctionDef]
 """What a record can name besides its operands: its table's columns and the helper functions."""
 
+BUILT_IN_PREFIX = "rivloom/"
+"""What the names of our own description files start with. A user's have no folder."""
 ELEMENT_NAMES = frozenset({"Int", "UInt", "Float", "SEW"})
 
 
@@ -84,6 +86,11 @@ class Instruction:
     @property
     def size(self) -> int:
         return self.encoding.bits // 8
+
+    @cached_property
+    def is_custom(self) -> bool:
+        """Whether it comes from a description of the user's."""
+        return not self.file.startswith(BUILT_IN_PREFIX)
 
     @cached_property
     def is_vector(self) -> bool:

@@ -31,11 +31,17 @@ class InstructionSet:
     extensions: frozenset[str]
     """In lower case, with everything implied."""
     description: Description
+    subset: frozenset[str] | None = None
+    """The only mnemonics that it has of the extensions' own, if it does not have them all."""
 
     @cached_property
     def instructions(self) -> dict[str, Instruction]:
         available = self.extensions | {f"rv{self.xlen}"}
-        return {i.mnemonic: i for i in self.description.instructions if i.needs <= available}
+        return {
+            each.mnemonic: each
+            for each in self.description.instructions
+            if each.needs <= available and (self.subset is None or each.mnemonic in self.subset)
+        }
 
     def __getitem__(self, mnemonic: str) -> Instruction:
         if mnemonic not in self.instructions:

@@ -57,7 +57,8 @@ def assembly_text(compiled: Compiled, names: Names) -> str:
 def _extensions(compiled: Compiled) -> list[str]:
     """Those that the code uses, so that an assembler need not know the target's others."""
     lines = (item for item in compiled.assembly.items if isinstance(item, Line))
-    used = {name for each in {line.instruction for line in lines} for name in each.needs}
+    standard = {line.instruction for line in lines if not line.instruction.is_custom}
+    used = {name for each in standard for name in each.needs}
     extensions = compiled.target.instruction_set.extensions
     element_widths = {name for name in extensions if name.startswith("zve")}
     return sorted(((used | element_widths) & extensions) - {"i"}, key=lambda n: (len(n), n))
@@ -90,5 +91,9 @@ def _line(item: Label | Line, names: Names) -> str:
         return f"{item.name}:"
     arguments = tuple(names.symbol(a) if isinstance(a, str) else a for a in item.arguments)
     mnemonic, _, operands = str(replace(item, arguments=arguments)).partition(" ")
+    comment = item.comment
+    if item.instruction.is_custom:  # no other assembler knows its name
+        word = item.instruction.encode([int(argument) for argument in item.arguments])
+        mnemonic, operands, comment = ".insn", f"{item.instruction.size}, {word:#010x}", str(item)
     text = f"    {mnemonic:<11} {operands}".rstrip()
-    return f"{text:<47} /* {comment_text(item.comment)} */" if item.comment else text
+    return f"{text:<47} /* {comment_text(comment)} */" if comment else text

@@ -37,7 +37,7 @@ def load_target(
         override: Any = value if key in _TEXT_FIELDS else _from_text(value)
         for part in reversed(key.split(".")):
             override = {part: override}
-        content = _merged(content, override)
+        content = _merged(content, _with_descriptions(override, Path()))
     try:
         return Target.model_validate(content)
     except ValidationError as error:
@@ -62,7 +62,7 @@ def _from_text(value: object) -> object:
 def target_text(target: Target) -> str:
     """A file that says all there is to say of the target, and extends nothing."""
     content = target.model_dump(exclude_defaults=True)
-    return tomli_w.dumps({"format_version": FORMAT_VERSION, **content})
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **content}, multiline_strings=True)
 
 
 def _locate(source: str | Path, beside: Path) -> Path:
@@ -83,11 +83,27 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Content:
         raise Error(f"{path} is not a readable TOML file: {error}") from None
     if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise Error(f"{path} has format_version {version!r}; this Rivloom reads {FORMAT_VERSION}")
-    content = {"name": path.stem, "summary": "", **content}
+    content = _with_descriptions({"name": path.stem, "summary": "", **content}, path.parent)
     if "extends" not in content:
         return content
     base = _locate(str(content.pop("extends")), path.parent)
     return _merged(_read(base, (*extending, path.resolve())), content)
+
+
+def _with_descriptions(content: Content, beside: Path) -> Content:
+    """`descriptions` may list files. Their text takes their place, so the target stands alone."""
+    files = content.get("descriptions")
+    if not isinstance(files, list | tuple | str | Path):
+        return content
+    texts = {}
+    for name in [files] if isinstance(files, str | Path) else files:
+        path = beside / str(name)
+        try:
+            texts[path.name] = path.read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise Error(f"cannot read the description {path}: {reason}") from None
+    return content | {"descriptions": texts}
 
 
 def _merged(base: Content, override: Content) -> Content:

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, StringConstraints, model_validator
 
 from rivloom.errors import suggestion
-from rivloom.isa.instruction_set import InstructionSet, instruction_set
+from rivloom.isa.instruction_set import InstructionSet
+from rivloom.targets.instructions import select_instructions
 from rivloom.targets.quantities import Bytes, Cycles, Hertz, Rate
 
 FORMAT_VERSION = 1
@@ -114,6 +115,10 @@ class Target(Table):
     name: str
     summary: str = ""
     isa: str
+    instructions: tuple[str, ...] | None = None
+    """The mnemonics that it has, if it lacks some of those that `isa` brings."""
+    descriptions: dict[str, str] = {}
+    """The text of the user's own description files, by name."""
     vlen: int = Field(0, ge=0, le=65536)
     core: Core
     memory: dict[Name, Memory]
@@ -157,7 +162,7 @@ class Target(Table):
 
     @cached_property
     def instruction_set(self) -> InstructionSet:
-        return instruction_set(self.isa)
+        return select_instructions(self.isa, tuple(self.descriptions.items()), self.instructions)
 
     @property
     def xlen(self) -> int:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx import AttributeProto, helper
+
 from support.importing import check, imported, primitives, run
 from support.onnx_models import OPSET, Input, graph, model, node, weights
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto
+
 from support.importing import check, imported, run
 from support.onnx_models import Input, single, weights
 

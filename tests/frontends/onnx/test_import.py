@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from support.importing import imported, primitives
-from support.onnx_models import Input, graph, model, node, single, weights
 
 from rivloom.errors import Error
 from rivloom.frontends.onnx import import_model
 from rivloom.graph.verify import verify_graph
 from rivloom.options import Bindings, Range
+from support.importing import imported, primitives
+from support.onnx_models import Input, graph, model, node, single, weights
 
 IMAGE, FILTERS = (1, 2, 6, 6), weights(2, 2, 3, 3)
 

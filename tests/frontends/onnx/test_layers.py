@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+
 from support.importing import check, imported, primitives, run
 from support.onnx_models import Input, single, weights
 
