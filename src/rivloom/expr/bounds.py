@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from rivloom.expr.build import cast
 from rivloom.expr.dtypes import INDEX
 from rivloom.expr.index import (
     Dim,
@@ -20,7 +21,7 @@ from rivloom.expr.index import (
     least,
     terms_of,
 )
-from rivloom.expr.node import Expr, const
+from rivloom.expr.node import TRUE, Expr, const
 
 _EFFORT = 2000
 """Steps allowed for one proof, which bounds the time that a hopeless one can take."""
@@ -50,11 +51,13 @@ class Knowledge:
         """Adds what can be learnt from a true condition."""
         if condition.op == "and":
             return self.given(condition.args[0]).given(condition.args[1])
-        if condition.op not in ("lt", "le", "eq") or condition.args[0].dtype is not INDEX:
+        if condition.op == "xor" and condition.args[0].op == "or" and condition.args[1] is TRUE:
+            return self.given(~condition.args[0].args[0]).given(~condition.args[0].args[1])
+        if condition.op not in ("lt", "le", "eq") or condition.loads:
             return self
-        if condition.loads:
+        if not condition.args[0].dtype.is_signed or condition.args[0].dtype.bits > INDEX.bits:
             return self
-        slack = condition.args[1] - condition.args[0]
+        slack = cast(condition.args[1], INDEX) - cast(condition.args[0], INDEX)
         learnt = {"lt": (slack - 1,), "le": (slack,), "eq": (slack, -slack)}[condition.op]
         return Knowledge(self.ranges, self.facts + learnt)
 

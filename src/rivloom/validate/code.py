@@ -2,50 +2,57 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 from rivloom.isa.disassembler import Decoded, disassemble
 from rivloom.isa.instruction import Kind
 from rivloom.isa.instruction_set import InstructionSet
 from rivloom.isa.legality import immediate_problem, vector_problem
-from rivloom.isa.registers import REGISTER_NUMBERS, VType
+from rivloom.isa.registers import CSRS, REGISTER_NUMBERS, VType
+from rivloom.targets import Target
+from rivloom.validate.flow import Routine, Step, step_at
+from rivloom.validate.frames import validate_frames
 from rivloom.validate.rules import Rule, ValidationError
 
 _RESERVED = {REGISTER_NUMBERS[name][1] for name in ("gp", "tp")}
+_SYSTEM = ("environment_call", "environment_break", "write_csr")
 
 
-def validate_code(code: bytes, isa: InstructionSet, functions: Mapping[int, str]) -> None:
+def validate_code(
+    code: bytes, target: Target, functions: Mapping[int, str], stack_bytes: int
+) -> None:
     """`functions` says where each function starts, and how messages should refer to it."""
-    program = dict(disassemble(code, isa))
-    starts = sorted(functions)
-    for offset, rule, detail in _problems(program, starts, isa):
-        where = functions[starts[bisect_right(starts, offset) - 1]]
-        raise ValidationError(where, rule, f"`{program[offset]}` at offset {offset:#x}: {detail}")
+    isa, starts = target.instruction_set, sorted(functions)
+    routines = {
+        start: _decode(code[start:stop], start, functions[start], isa)
+        for start, stop in zip(starts, [*starts[1:], len(code)], strict=True)
+    }
+    for routine in routines.values():
+        _check_jumps(routine, starts)
+        _check_vector_types(routine, isa)
+    validate_frames(routines, isa, target.vlen, stack_bytes)
 
 
-def _problems(
-    program: dict[int, Decoded], starts: list[int], isa: InstructionSet
-) -> Iterator[tuple[int, Rule, str]]:
+def _decode(code: bytes, start: int, where: str, isa: InstructionSet) -> Routine:
+    if not code:
+        raise ValidationError(where, Rule.JUMP, f"there is no code at offset {start:#x}")
+    steps: dict[int, Step] = {}
     checked: set[int] = set()
-    for offset, decoded in program.items():
-        if decoded.word not in checked and (problem := _word_problem(decoded, isa)):
-            yield offset, *problem
-        checked.add(decoded.word)
-        destination = _destination(program, offset)
-        if destination is not None and destination not in program:
-            yield offset, Rule.JUMP, f"no instruction starts at offset {destination:#x}"
-    legal: set[tuple[int, VType | None]] = set()
-    for offset, vtype in _reachable_states(program, starts):
-        decoded = program[offset]
-        assert decoded.instruction is not None
-        if decoded.instruction.is_vector and (decoded.word, vtype) not in legal:
-            if detail := vector_problem(isa, decoded.instruction, decoded.values, vtype):
-                yield offset, Rule.REGISTER_GROUP, detail
-            legal.add((decoded.word, vtype))
-        for following in _successors(program, offset):
-            if following not in program:
-                yield offset, Rule.JUMP, "execution runs off the end of the code"
+    for distance, decoded in disassemble(code, isa):
+        offset, problem = start + distance, None
+        if distance + decoded.size > len(code):
+            problem = Rule.INSTRUCTION, "it is cut short"
+        elif decoded.word not in checked:
+            problem = _word_problem(decoded, isa)
+            checked.add(decoded.word)
+        step = None
+        if problem is None and decoded.instruction is not None:
+            step = step_at(offset, decoded.instruction, decoded.values, steps.get(offset - 4))
+        if step is None:
+            rule, detail = problem or (Rule.JUMP, "it is no direct jump, call or return")
+            raise ValidationError(where, rule, f"`{decoded}` at offset {offset:#x}: {detail}")
+        steps[offset] = step
+    return Routine(start, where, steps)
 
 
 def _word_problem(decoded: Decoded, isa: InstructionSet) -> tuple[Rule, str] | None:
@@ -57,55 +64,52 @@ def _word_problem(decoded: Decoded, isa: InstructionSet) -> tuple[Rule, str] | N
     for position in instruction.writes:
         if instruction.operands[position].kind is Kind.X and values[position] in _RESERVED:
             return Rule.RESERVED_REGISTER, "it writes a register that belongs to the caller"
+    reads_vlenb = instruction.mnemonic == "csrrs" and values[1:] == (CSRS["vlenb"], 0)
+    if any(map(instruction.mentions, _SYSTEM)) and not reads_vlenb:
+        return Rule.RESERVED_REGISTER, "a model has no business with the system"
     return None
 
 
-def _destination(program: dict[int, Decoded], offset: int) -> int | None:
-    """Where a branch, a jump or a call goes, if the code itself says."""
-    decoded, before = program[offset], program.get(offset - 4)
-    assert decoded.instruction is not None
-    if (position := decoded.instruction.position_of(Kind.OFFSET)) is not None:
-        return offset + decoded.values[position]
-    if str(decoded.instruction) == "jalr" and before and str(before.instruction) == "auipc":
-        upper = (before.values[1] ^ 0x80000) - 0x80000
-        return offset - 4 + (upper << 12) + decoded.values[2]
-    return None
+def _check_jumps(routine: Routine, starts: Collection[int]) -> None:
+    for offset, step in routine.steps.items():
+        if step.callee is not None and step.callee not in starts:
+            raise routine.error(offset, Rule.JUMP, f"no function starts at {step.callee:#x}")
+        for successor in step.successors:
+            landing = routine.steps.get(successor)
+            if landing is None:
+                detail = f"it goes on at {successor:#x}, where the function has no instruction"
+                raise routine.error(offset, Rule.JUMP, detail)
+            is_far = landing.instruction.mnemonic == "jalr" and landing.successors
+            if is_far and successor != offset + 4:
+                raise routine.error(offset, Rule.JUMP, "it lands in the middle of a far jump")
 
 
-def _is_call(decoded: Decoded) -> bool:
-    instruction = decoded.instruction
-    assert instruction is not None
-    return instruction.mentions("jump") and any(decoded.values[at] for at in instruction.writes)
-
-
-def _successors(program: dict[int, Decoded], offset: int) -> list[int]:
-    """What may run next within the same function."""
-    decoded = program[offset]
-    assert decoded.instruction is not None
-    if not decoded.instruction.mentions("jump") or _is_call(decoded):
-        return [offset + decoded.size]
-    destination = _destination(program, offset)
-    taken = [] if destination is None else [destination]
-    return [*taken, offset + decoded.size] if decoded.instruction.is_branch else taken
-
-
-def _reachable_states(
-    program: dict[int, Decoded], starts: list[int]
-) -> Iterator[tuple[int, VType | None]]:
-    """Each instruction with each vector type that can reach it. None is in force on entry to a
-    function, or after a call."""
-    pending: list[tuple[int, VType | None]] = [(start, None) for start in starts]
+def _check_vector_types(routine: Routine, isa: InstructionSet) -> None:
+    """Tries each instruction with each vector type that can reach it. None is in force on entry to
+    a function, or after a call."""
+    pending: list[tuple[int, VType | None]] = [(routine.start, None)]
     seen = set(pending)
+    legal: set[tuple[object, ...]] = set()
     while pending:
         offset, vtype = pending.pop()
-        yield offset, vtype
-        decoded = program[offset]
-        assert decoded.instruction is not None
-        if (position := decoded.instruction.position_of(Kind.VTYPE)) is not None:
-            vtype = VType.decode(decoded.values[position])
-        elif _is_call(decoded):
+        step, problem = routine.steps[offset], None
+        if (position := step.instruction.position_of(Kind.VTYPE)) is not None:
+            old, vtype = vtype, VType.decode(step.values[position])
+            keeps_length = step.instruction.mnemonic == "vsetvli" and step.values[:2] == (0, 0)
+            if keeps_length and _ratio(old) != _ratio(vtype):
+                problem = f"it cannot keep vl, coming from {old or 'no vector type'}"
+        elif step.callee is not None:
             vtype = None
-        for following in _successors(program, offset):
+        elif step.instruction.is_vector and (step.instruction, step.values, vtype) not in legal:
+            problem = vector_problem(isa, step.instruction, step.values, vtype)
+            legal.add((step.instruction, step.values, vtype))
+        if problem:
+            raise routine.error(offset, Rule.REGISTER_GROUP, problem)
+        for following in step.successors:
             if (following, vtype) not in seen:
                 seen.add((following, vtype))
                 pending.append((following, vtype))
+
+
+def _ratio(vtype: VType | None) -> float | None:
+    return vtype.sew / vtype.lmul if vtype else None

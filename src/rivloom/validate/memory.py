@@ -32,44 +32,69 @@ def validate_capacity(target: Target, needs: Mapping[Content, int], where: str) 
 def validate_plan(module: ir.Module, sizes: Mapping[ir.Space, int]) -> None:
     """`sizes` has the bytes of the arena and of the weights."""
     for call in module.calls:
+        if call.function not in module.kernels:
+            raise ValidationError(call.layer, Rule.JUMP, f"{call.function.name} is not a kernel")
         for actual, formal in zip(call.buffers, call.function.buffers, strict=True):
-            if problem := _argument_problem(actual, formal, module.places[actual], sizes):
+            problem = _argument_problem(call, actual, formal, module.places[actual])
+            if problem := problem or _place_problem(actual, module.places[actual], sizes):
                 raise ValidationError(call.layer, *problem)
-    _Replay(module).block(module.entry.body, [])
+    for buffer, place in module.places.items():  # the entry point reads some by itself
+        if problem := _place_problem(buffer, place, sizes):
+            raise ValidationError(ENTRY, *problem)
+    _Replay(module).run()
 
 
-def _argument_problem(
-    actual: ir.Buffer, formal: ir.Buffer, place: ir.Place, sizes: Mapping[ir.Space, int]
+def _place_problem(
+    buffer: ir.Buffer, place: ir.Place, sizes: Mapping[ir.Space, int]
 ) -> tuple[Rule, str] | None:
-    if formal.writable and place.space not in (ir.Space.ARENA, ir.Space.OUTPUT):
-        return Rule.READ_ONLY, f"it writes to {actual}"
+    """A space without a size is the caller's, and holds just this buffer."""
     if place.offset % ALIGNMENT:
-        return Rule.ALIGNMENT, f"{actual} starts at {place.offset}, not a multiple of {ALIGNMENT}"
-    end = place.offset + greatest(actual.bytes)
-    if place.offset < 0 or end > sizes.get(place.space, end):
-        return (
-            Rule.PLACEMENT,
-            f"{actual} takes bytes {place.offset} to {end} of the {place.space.value}",
-        )
-    if not Knowledge().proves(formal.size, actual.size):
-        return (
-            Rule.BOUNDS,
-            f"{actual} has {actual.size} elements, and the kernel uses {formal.size}",
-        )
+        return Rule.ALIGNMENT, f"{buffer} starts at {place.offset}, not a multiple of {ALIGNMENT}"
+    size = greatest(buffer.bytes)
+    if not 0 <= place.offset <= sizes.get(place.space, size) - size:
+        span = f"bytes {place.offset} to {place.offset + size}"
+        return Rule.PLACEMENT, f"{buffer} takes {span} of the {place.space.value}"
     return None
 
 
-Intact = list[tuple[int, int, str]]
-"""The buffers whose content is in the arena, as start, end and name, in order of address."""
+def _argument_problem(
+    call: ir.Call, actual: ir.Buffer, formal: ir.Buffer, place: ir.Place
+) -> tuple[Rule, str] | None:
+    if formal.writable and place.space not in (ir.Space.ARENA, ir.Space.OUTPUT):
+        return Rule.READ_ONLY, f"it writes to {actual}"
+    if formal.writable and call.buffers.count(actual) > 1:
+        return Rule.OVERLAP, f"it writes to {actual}, and takes it for another buffer too"
+    if formal.dtype is not actual.dtype or not Knowledge().proves(formal.size, actual.size):
+        has, uses = (f"{each.dtype}[{each.size}]" for each in (actual, formal))
+        return Rule.BOUNDS, f"{actual} is {has}, and the kernel uses {uses}"
+    return None
+
+
+Span = tuple[int, int, str]
+"""A buffer's start, end and name."""
+Intact = list[Span]
+"""The buffers whose content is in memory, in order of address."""
+
+_PORT_DISTANCE = 1 << 64
 
 
 class _Replay:
+    """Follows the arena and the outputs, which it imagines far apart in one address space."""
+
     def __init__(self, module: ir.Module) -> None:
-        self._spans = {
-            buffer: (place.offset, place.offset + greatest(buffer.bytes), buffer.name)
-            for buffer, place in module.places.items()
-            if place.space is ir.Space.ARENA and greatest(buffer.bytes)
-        }
+        self._module = module
+        self._spans: dict[ir.Buffer, Span] = {}
+        self._overwritten: dict[Span, str] = {}
+        for buffer, place in module.places.items():
+            start = (
+                place.offset + (place.space is ir.Space.OUTPUT) * (place.port + 1) * _PORT_DISTANCE
+            )
+            if place.space in (ir.Space.ARENA, ir.Space.OUTPUT) and greatest(buffer.bytes):
+                self._spans[buffer] = start, start + greatest(buffer.bytes), buffer.name
+
+    def run(self) -> None:
+        intact, places = self.block(self._module.entry.body, []), self._module.places
+        self._read((b for b in places if places[b].space is ir.Space.OUTPUT), intact, ENTRY)
 
     def block(self, block: ir.Block, intact: Intact) -> Intact:
         intact = list(intact)
@@ -94,14 +119,18 @@ class _Replay:
                 first = last = bisect_left(intact, (span[1],))
                 while first and intact[first - 1][1] > span[0]:
                     first -= 1
+                self._overwritten |= {
+                    lost: call.layer for lost in intact[first:last] if lost != span
+                }
                 intact[first:last] = [span]
         self._read(call.buffers, intact, call.layer)
 
     def _read(self, buffers: Iterable[ir.Buffer], intact: Intact, where: str) -> None:
         for buffer in buffers:
             span = self._spans.get(buffer)
-            if span and intact[bisect_left(intact, span) :][:1] != [span]:
-                detail = (
-                    f"{buffer} at bytes {span[0]} to {span[1]} of the arena has been overwritten"
-                )
-                raise ValidationError(where, Rule.OVERLAP, detail)
+            if span is None or intact[bisect_left(intact, span) :][:1] == [span]:
+                continue
+            if span not in self._overwritten:
+                raise ValidationError(where, Rule.UNWRITTEN, f"{buffer} may not have been written")
+            detail = f"it needs {buffer}, which {self._overwritten[span]} overwrites"
+            raise ValidationError(where, Rule.OVERLAP, detail)

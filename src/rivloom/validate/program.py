@@ -24,7 +24,7 @@ def validate_program(compiled: Compiled, module: ir.Module) -> None:
         for label, offset in assembly.labels.items()
         if not label.startswith(".L")
     }
-    validate_code(assembly.code, compiled.target.instruction_set, functions)
+    validate_code(assembly.code, compiled.target, functions, compiled.stack_bytes)
     ports = sum(greatest(port.type.bytes) for port in compiled.inputs + compiled.outputs)
     data = compiled.arena_bytes + compiled.stack_bytes + ports
     validate_capacity(

@@ -1,0 +1,72 @@
+"""Proofs about indices, against enumeration."""
+
+import random
+
+import numpy as np
+import pytest
+
+from rivloom.expr import cast, equal, maximum, minimum, select, var
+from rivloom.expr.bounds import Knowledge
+from rivloom.expr.dtypes import I32, INDEX, U32
+from rivloom.expr.evaluate import evaluate
+
+N = var("n", interval=(1, 9))
+ROW, TAP = var("row", interval=(-4, 11)), var("tap", interval=(-4, 11))
+GRID = dict(zip((N, ROW, TAP), np.mgrid[1:10, -4:12, -4:12], strict=True))
+
+
+def random_index(rng, pool, depth):
+    if depth == 0:
+        return rng.choice(pool) * rng.choice([1, 1, 1, -1, 2, 3]) + rng.randint(-3, 3)
+    a, b = (random_index(rng, pool, rng.randrange(depth)) for _ in range(2))
+    divisor = rng.choice([2, 3, 4, N])
+    quotients = [a // divisor, a % divisor]
+    return rng.choice(
+        [*quotients, a + b, a - b, a * b, minimum(a, b), maximum(a, b), select(a < b, b, N)]
+    )
+
+
+def random_knowledge(rng):
+    """Two nested loops and a condition, and the points of the grid that satisfy them."""
+    known, holds = Knowledge(), np.ones(GRID[N].shape, bool)
+    for variable, outer in ((ROW, [N]), (TAP, [N, ROW])):
+        low, high = (random_index(rng, outer, rng.randrange(2)) for _ in range(2))
+        known = known.within(variable, low, high)
+        holds &= evaluate((low <= variable) & (variable <= high), GRID)
+    a, b, c = (random_index(rng, [N, ROW, TAP], rng.randrange(2)) for _ in range(3))
+    condition = rng.choice([a < b, ~(a < b), equal(a, b), (a <= b) & (b < c), ~((a < b) | (c < a))])
+    return known.given(condition), holds & evaluate(condition, GRID)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nothing_is_proved_that_enumeration_refutes(seed):
+    rng, tight = random.Random(seed), 0
+    for _ in range(150):
+        known, holds = random_knowledge(rng)
+        for _ in range(4 * holds.any()):
+            index = random_index(rng, [N, ROW, TAP], rng.randrange(4))
+            values = np.broadcast_to(evaluate(index, GRID), holds.shape)[holds]
+            low, high = int(values.min()), int(values.max())
+            assert not known.proves(low + 1, index), (known, index)
+            assert not known.proves(index, high - 1), (known, index)
+            tight += high < index.interval[1] and known.proves(index, high)
+    assert tight > 20, "a prover that never says yes is sound too"
+
+
+def test_the_accesses_of_tiled_and_padded_loops_are_proved():
+    tile, lane = var("tile", interval=(0, 8)), var("lane", interval=(0, 3))
+    tiled = Knowledge().within(tile, 0, N // 4 - 1).within(lane, 0, 3)
+    assert tiled.proves(4 * tile + lane, N - 1)
+    assert not tiled.proves(4 * tile + lane, N - 2)
+    padded = Knowledge().within(ROW, 0, N - 1)
+    padded = padded.within(TAP, maximum(0, 1 - ROW), minimum(2, N - ROW))
+    assert padded.proves(0, ROW + TAP - 1)
+    assert padded.proves((ROW + TAP - 1) * N + N - 1, N * N - 1)
+
+
+def test_a_range_check_on_a_signed_integer_bounds_its_index():
+    signed, unsigned = var("given", I32), var("given", U32)
+    known = Knowledge().given(~((signed < 1) | (signed > 9)))
+    assert known.proves(1, cast(signed, INDEX)) and known.proves(cast(signed, INDEX), 9)
+    assert not known.proves(cast(signed, INDEX), 8)
+    assert not Knowledge().given(unsigned - 1 < 9).proves(cast(unsigned, INDEX), 8)
