@@ -44,7 +44,8 @@ class Emitter:
         self.registers: dict[Expr, Register] = {}
         self._levels: dict[Expr, int] = {}
         self._fleeting: Known = {}
-        self._uses = Counter[Expr]()
+        self._uses = Counter[tuple[Expr, Goal]]()
+        self._folds = False
 
     def emit(self, *operations: Operation) -> None:
         self.scopes[-1].block.operations += operations
@@ -99,9 +100,8 @@ class Emitter:
     def branch(self, condition: Expr, label: str) -> None:
         """End the current block with a branch that is taken if the condition holds."""
         self._begin(condition, Goal.BRANCH)
-        choice = self.selector.choose(condition, Goal.BRANCH, self.lanes)
-        while choice.rewritten is not None:
-            choice = self.selector.choose(choice.rewritten, Goal.BRANCH, self.lanes)
+        tested = self._resolved(condition, Goal.BRANCH)
+        choice = self.selector.choose(tested, Goal.BRANCH, self.lanes)
         op = self._operation(choice.matches[0], condition)
         op.arguments[-1] = label
         self.scopes[-1].block.terminator = op
@@ -110,14 +110,37 @@ class Emitter:
         if self.selector.choose(root, goal, self.lanes).cost == inf:
             raise MissingInstructionError(self.selector.explain(root, self.lanes))
         self._fleeting = {}
-        self._uses = Counter(stripped(arg) for part in walk(root) for arg in part.args)
+        self._uses = self._count_uses(root, goal) if self.lanes else Counter()
+        self._folds = any(value.op == "fold" for value, _ in self._uses)
+
+    def _resolved(self, value: Expr, goal: Goal) -> Expr:
+        """What is really computed for `value`."""
+        rewritten = self.selector.choose(value, goal, self.lanes).rewritten
+        return stripped(value) if rewritten is None else self._resolved(rewritten, goal)
+
+    def _count_uses(self, root: Expr, goal: Goal) -> Counter[tuple[Expr, Goal]]:
+        """How many instructions may read each value. The expression itself does not tell: patterns
+        that overlap, and rewrites, read a part more often than it appears."""
+        pending = [(self._resolved(root, goal), goal)]
+        uses = Counter(pending)
+        while pending:
+            sources = {
+                (self._resolved(part, inner), inner)
+                for match in self.selector.choose(*pending.pop(), self.lanes).matches
+                for part, inner in match.sources()
+            }
+            pending += [source for source in sources if source not in uses]
+            uses.update(sources)
+        return uses
 
     def _value(self, value: Expr, goal: Goal, into: Register | None = None) -> Register:
         value = stripped(value)
         if value in self.registers and goal is home_of(value):
             return self.registers[value]
         key = value, goal
-        level = self.level_of(value) if goal in (Goal.X, Goal.F) else MUTABLE
+        # A fold depends on the vector length as well as on its variables, so it stays in place.
+        may_move = goal in (Goal.X, Goal.F) and not (self._folds and value.args)
+        level = self.level_of(value) if may_move else MUTABLE
         if level == MUTABLE:
             if key not in self._fleeting:
                 self._fleeting[key] = self._produce(value, goal, into)
@@ -153,7 +176,6 @@ class Emitter:
             self.emit(self.idioms.copy(result, source))
         else:
             result = source
-            self._fleeting.pop((match.bindings[position], goal), None)
         op.arguments[position] = result
         self.emit(op)
         return result
@@ -163,12 +185,11 @@ class Emitter:
         source = match.bindings.get(match.pattern.result)
         if source is None:
             return False
-        if source in self.registers and match.pattern.goal is home_of(source):
+        goal = match.pattern.goal
+        source = self._resolved(source, goal)
+        if source in self.registers and goal is home_of(source):
             return self.registers[source] is not into
-        if match.pattern.goal is not Goal.V:
-            return True
-        rewritten = self.selector.choose(source, Goal.V, self.lanes).rewritten is not None
-        return rewritten or self._uses[source] != 1
+        return goal is not Goal.V or self._uses[source, goal] != 1
 
     def _operation(self, match: Match, value: Expr) -> Operation:
         """The matched instruction with its sources in place. They are emitted; it is not yet."""

@@ -10,11 +10,12 @@ from rivloom.backend.addressing import Addressing, Loop
 from rivloom.backend.emitter import MUTABLE, Emitter, Scope
 from rivloom.backend.machine import RA, Block, MachineFunction, Register
 from rivloom.backend.patterns import store
-from rivloom.backend.selector import Selector, home_of
+from rivloom.backend.selector import Selector, deep_recursion, home_of
 from rivloom.backend.vector_state import SHORT_LENGTHS, request
 from rivloom.expr import Expr, as_dim, binary, const, least, var
 from rivloom.expr.dtypes import INDEX
 from rivloom.expr.node import node
+from rivloom.isa.instruction_set import MissingInstructionError
 from rivloom.loops import ir
 
 
@@ -23,12 +24,17 @@ def can_fail(function: ir.Function) -> bool:
     return any(isinstance(statement, ir.Fail) for statement in ir.walk_block(function.body))
 
 
+@deep_recursion()
 def lower_kernel(function: ir.Function, selector: Selector) -> MachineFunction:
     pointers = {buffer: var(f"&{buffer}") for buffer in function.buffers}
+    parameters = [*pointers.values(), *function.dims]
+    if len(parameters) > len(abi.ARGUMENTS):
+        raise MissingInstructionError(
+            f"it needs {len(parameters)} tensors and dimensions, and there are registers for "
+            f"{len(abi.ARGUMENTS)}. Fix some of the dimensions with --dim."
+        )
     lowering = Lowering(function.name, selector, pointers)
-    for variable, register in zip(
-        [*pointers.values(), *function.dims], abi.ARGUMENTS, strict=False
-    ):
+    for variable, register in zip(parameters, abi.ARGUMENTS, strict=False):
         lowering.receive(variable, register)
     lowering.block(function.body)
     return lowering.finish(returns_status=can_fail(function))
@@ -89,10 +95,7 @@ class Lowering:
             case ir.Let(variable, value):
                 self._let(variable, value)
             case ir.Assign(variable, value):
-                lowered = addressing.lower(value)
-                if variable not in emitter.registers:
-                    emitter.define(variable, emitter.new_register(variable), MUTABLE)
-                emitter.compute(lowered, home_of(variable), emitter.registers[variable])
+                self._assign(variable, value)
             case ir.Store(element, value):
                 emitter.perform(store(*addressing.lower_store(element, value)))
             case ir.Prefetch(element):
@@ -117,6 +120,14 @@ class Lowering:
                 self._call(statement)
             case ir.Mark(name):
                 self._start_block(name)
+
+    def _assign(self, variable: Expr, value: Expr) -> None:
+        emitter, lowered = self.emitter, self.addressing.lower(value)
+        held = self.addressing.variable(variable) if variable.dtype is INDEX else variable
+        if held not in emitter.registers:
+            emitter.define(held, emitter.new_register(variable), MUTABLE)
+            emitter.set_level(variable, MUTABLE)
+        emitter.compute(lowered, home_of(variable), emitter.registers[held])
 
     def _let(self, variable: Expr, value: Expr) -> None:
         emitter, lowered = self.emitter, self.addressing.lower(value)
@@ -168,7 +179,9 @@ class Lowering:
         if isinstance(length, int) and (length in SHORT_LENGTHS or length == statement.lanes):
             emitter.length = length
         else:
-            emitter.length = emitter.compute(self.addressing.lower(statement.length))
+            lowered = self.addressing.lower(statement.length)
+            may_change = emitter.level_of(lowered) == MUTABLE
+            emitter.length = emitter.compute(lowered, into=Register("x") if may_change else None)
         emitter.lanes = statement.lanes
         emitter.emit(request(emitter.selector.target, emitter.length, statement.lanes))
         self.block(statement.body)

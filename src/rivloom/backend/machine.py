@@ -142,10 +142,14 @@ def format_machine_function(function: MachineFunction) -> str:
 
 
 def verify_machine_function(function: MachineFunction) -> None:
-    """Each operand is of its instruction's kind, and each register that is read is written."""
+    """Operands are of the right kinds, branches have somewhere to go, and each register that is
+    read is written."""
     written = {register for op in function.operations() for register in op.writes}
+    labels = {block.label for block in function.blocks}
     for op in function.operations():
         problem = _operand_problem(op)
+        if op.label and op.label not in labels and RA not in op.writes:
+            problem = "goes to no block of the function"
         if any(each.number is None and each not in written for each in op.reads):
             problem = "reads a register that nothing writes"
         if op.instruction.uses_vtype and op.state is None:

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rivloom.expr import DType, Expr, binary, bitcast, cast, const, maximum, minimum, select
+from rivloom.expr import DType, Expr, binary, bitcast, cast, const, maximum, minimum, select, unary
 from rivloom.expr.build import COMPARISONS
-from rivloom.expr.dtypes import BOOL, F32, I8, integer
+from rivloom.expr.dtypes import BOOL, F16, F32, F64, I8, I32, integer
 from rivloom.expr.node import node
 
 
@@ -30,6 +30,8 @@ Rewrite = Callable[[Expr, Site], Expr | None]
 
 _IGNORES_UPPER_BITS = frozenset({"add", "sub", "mul", "and", "or", "xor", "shl"})
 _INTEGER_BINARY = _IGNORES_UPPER_BITS | COMPARISONS | {"div", "rem", "shr", "min", "max"}
+_ON_BITS = COMPARISONS | {"and", "or", "xor"}
+"""What gives 0 or 1 when it computes on booleans as on integers."""
 _FLOAT_ARITHMETIC = COMPARISONS | {"add", "sub", "mul", "div", "min", "max", "sqrt", "fma"}
 
 
@@ -48,7 +50,7 @@ def _compute_in_words(value: Expr, site: Site) -> Expr | None:
     narrow = _operand_type(value)
     if site.in_vector or value.op not in _INTEGER_BINARY or narrow.is_float:
         return None
-    if narrow.bits >= site.word.bits:
+    if narrow.bits >= site.word.bits or (narrow is BOOL and value.op not in _ON_BITS):
         return None
     word = site.word if narrow.is_signed else site.unsigned_word
     extend = retype if value.op in _IGNORES_UPPER_BITS else cast
@@ -87,10 +89,10 @@ def _narrow_vector(value: Expr, site: Site) -> Expr | None:
         return None
     if source.bits > 2 * value.dtype.bits:
         return cast(cast(value.args[0], integer(source.bits // 2)), value.dtype)
-    if source.bits == 2 * value.dtype.bits and value.args[0].op != "shr":
-        return cast(node("shr", source, (value.args[0], const(0, source))), value.dtype)
-    if source.bits == 2 * value.dtype.bits:
-        return cast(node("or", source, (value.args[0], const(0, source))), value.dtype)
+    zero = const(0, source)
+    is_shifted = value.args[0].op == "shr" and value.args[0].args[1] is zero
+    if source.bits == 2 * value.dtype.bits and not is_shifted:
+        return cast(node("shr", source, (value.args[0], zero)), value.dtype)
     return None
 
 
@@ -105,10 +107,23 @@ def _convert_in_steps(value: Expr, site: Site) -> Expr | None:
     if to.is_integer and source.dtype.is_float and to.bits < 32:
         wide = node(value.op, integer(32), (source,))
         return cast(minimum(maximum(wide, to.limits[0]), to.limits[1]), to)
-    if F32 not in (source.dtype, to) and (source.dtype.is_float or to.is_float):
-        narrow_float = any(each.is_float and each.bits < 32 for each in (source.dtype, to))
-        return node(value.op, to, (cast(source, F32),)) if narrow_float else None
-    return None
+    if F32 in (source.dtype, to):
+        return None
+    if source.dtype.is_float and source.dtype.bits < 32:
+        return node(value.op, to, (cast(source, F32),))
+    if source.dtype is F64 and to.is_float:
+        return cast(_rounded_to_odd(source), to)
+    # An integer that f32 has to round is infinite in f16 either way.
+    return cast(cast(source, F32), to) if to is F16 else None
+
+
+def _rounded_to_odd(value: Expr) -> Expr:
+    """An f64 as an f32 whose last bit is set if any was lost, so that rounding it further gives
+    what rounding once would."""
+    nearest = cast(value, F32)
+    bits, back = bitcast(nearest, I32), cast(nearest, F64)
+    truncated = select(unary("abs", back) > unary("abs", value), bits - 1, bits)
+    return bitcast(select(binary("ne", back, value), truncated | 1, bits), F32)
 
 
 def _compute_in_f32(value: Expr, site: Site) -> Expr | None:
@@ -120,17 +135,31 @@ def _compute_in_f32(value: Expr, site: Site) -> Expr | None:
 
 
 def _compare_otherwise(value: Expr, site: Site) -> Expr | None:
-    if value.op not in ("eq", "ne", "le"):
+    if value.op not in ("eq", "ne", "le") or _operand_type(value) is BOOL:
         return None
     left, right = value.args
-    if left.dtype is BOOL:
-        return {"eq": ~(left ^ right), "ne": left ^ right, "le": ~left | right}[value.op]
     if left.dtype.is_float:
         return binary("eq", left, right) ^ 1 if value.op == "ne" else None
     if value.op == "le":
         return (right < left) ^ 1
     difference = cast(left ^ right, integer(left.dtype.bits, signed=False))
     return difference < 1 if value.op == "eq" else difference > 0
+
+
+def _compute_by_logic(value: Expr, site: Site) -> Expr | None:
+    if len(value.args) != 2 or _operand_type(value) is not BOOL:
+        return None
+    left, right = value.args
+    match value.op:
+        case "min" | "mul":
+            return left & right
+        case "max" | "add":
+            return left | right
+        case "eq" | "ne":
+            return ~(left ^ right) if value.op == "eq" else left ^ right
+        case "lt" | "le":
+            return ~left & right if value.op == "lt" else ~left | right
+    return None
 
 
 def _choose_by_bits(value: Expr, site: Site) -> Expr | None:
@@ -147,11 +176,9 @@ def _choose_by_bits(value: Expr, site: Site) -> Expr | None:
 
 
 def _extremum_by_choice(value: Expr, site: Site) -> Expr | None:
-    if value.op not in ("min", "max") or value.dtype.is_float:
+    if value.op not in ("min", "max") or not value.dtype.is_integer:
         return None
     left, right = value.args
-    if value.dtype is BOOL:
-        return left & right if value.op == "min" else left | right
     return select(left < right, *((left, right) if value.op == "min" else (right, left)))
 
 
@@ -164,17 +191,16 @@ def _change_sign(value: Expr, site: Site) -> Expr | None:
     return maximum(operand, -operand) if value.dtype.is_signed else operand
 
 
-def _invert_mask(value: Expr, site: Site) -> Expr | None:
-    if not (site.in_vector and value.dtype is BOOL and value.op == "xor"):
-        return None
-    mask, other = value.args
-    return ~node("and", BOOL, (mask, mask)) if other.op == "const" else None
-
-
 def _spread_boolean(value: Expr, site: Site) -> Expr | None:
     """One boolean for all lanes becomes a mask by way of a byte."""
     if not site.in_vector or value.dtype is not BOOL or value.varying:
         return None
+    if (
+        value.op in COMPARISONS
+        and _operand_type(value).is_integer
+        and value.args[0].dtype.bits == 8
+    ):
+        return None  # it is such a comparison of bytes already
     return node("ne", BOOL, (retype(value, I8), const(0, I8)))
 
 
@@ -185,9 +211,9 @@ REWRITES: tuple[Rewrite, ...] = (
     _convert_in_steps,
     _compute_in_f32,
     _compare_otherwise,
+    _compute_by_logic,
     _choose_by_bits,
     _extremum_by_choice,
     _change_sign,
-    _invert_mask,
     _spread_boolean,
 )

@@ -5,7 +5,9 @@ Kernels also ask it what the target can do, and at what cost, before they choose
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
 
@@ -43,6 +45,12 @@ class Match:
     pattern: Pattern
     bindings: Bindings
 
+    def sources(self) -> Iterator[tuple[Expr, Goal]]:
+        """What the instruction needs in registers, and in which."""
+        for position, part in self.bindings.items():
+            if goal := GOALS.get(self.pattern.instruction.operands[position].kind):
+                yield part, goal
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -55,6 +63,19 @@ class Choice:
 
 
 _IMPOSSIBLE = Choice(inf)
+_Key = tuple[Expr, Goal, int]
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Selection and emission recurse a few frames for each instruction on a path, and a fused chain
+    of elementary functions has thousands. These calls stay in Python, so they take no C stack."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 50_000)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def home_of(value: Expr) -> Goal:
@@ -77,9 +98,13 @@ class Selector:
         self.target = target
         self.word = integer(target.xlen)
         self._patterns = patterns_of(target.instruction_set)
-        self._best: dict[tuple[Expr, Goal, int], Choice] = {}
-        self._direct: dict[tuple[Expr, Goal, int], Choice] = {}
+        self._best: dict[_Key, Choice] = {}
+        self._direct: dict[_Key, Choice] = {}
+        self._open: dict[_Key, bool] = {}
+        """The searches under way, and whether a rewrite has led back to each."""
+        self._failures: list[_Key] = []
 
+    @deep_recursion()
     def cost(self, value: Expr, lanes: int = 0, into: Expr | None = None) -> float:
         """Roughly the cycles to compute a loop IR expression on `lanes` lanes, and to store it if
         `into` is an element. Infinite if the target cannot."""
@@ -93,8 +118,9 @@ class Selector:
             return inf
         if self.choose(root, goal, lanes).cost == inf:
             return inf
-        return sum(self._price(pattern, lanes) for pattern in self._cover(root, goal, lanes, set()))
+        return sum(self._price(pattern, lanes) for pattern in self._cover(root, goal, lanes))
 
+    @deep_recursion()
     def timing(self, value: Expr, lanes: int, into: Expr | None = None) -> Timing:
         """The timing of the last instruction of what `cost` prices."""
         lowering = WordLowering(self.word)
@@ -102,25 +128,24 @@ class Selector:
             root, goal = lowering.lower(value), home_of(value)
         else:
             root, goal = store(*lowering.lower_store(into, value)), Goal.EFFECT
-        pattern = next(self._cover(root, goal, lanes, set()))
+        pattern = next(self._cover(root, goal, lanes))
         return timing_of(self.target, pattern.instruction, self.vtype(pattern, lanes))
 
-    def _cover(
-        self, value: Expr, goal: Goal, lanes: int, seen: set[tuple[Expr, Goal]]
-    ) -> Iterator[Pattern]:
+    def _cover(self, root: Expr, goal: Goal, lanes: int) -> Iterator[Pattern]:
         """The chosen patterns, root first, with shared parts counted once."""
-        if (value, goal) in seen:
-            return
-        seen.add((value, goal))
-        choice = self.choose(value, goal, lanes)
-        if choice.rewritten is not None:
-            yield from self._cover(choice.rewritten, goal, lanes, seen)
-        for match in choice.matches[:1]:
-            if value.variables:
-                yield match.pattern
-            for position, part in match.bindings.items():
-                if inner := GOALS.get(match.pattern.instruction.operands[position].kind):
-                    yield from self._cover(part, inner, lanes, seen)
+        pending, seen = [(root, goal)], set[tuple[Expr, Goal]]()
+        while pending:
+            value, goal = wanted = pending.pop()
+            if wanted in seen:
+                continue
+            seen.add(wanted)
+            choice = self.choose(value, goal, lanes)
+            if choice.rewritten is not None:
+                pending.append((choice.rewritten, goal))
+            for match in choice.matches[:1]:
+                if value.variables:
+                    yield match.pattern
+                pending += match.sources()
 
     def vtype(self, pattern: Pattern, lanes: int) -> VType | None:
         """The vector type under which the pattern's instruction works on `lanes` lanes."""
@@ -156,13 +181,19 @@ class Selector:
         """The best way to get a lowered expression to `goal`, perhaps from another file."""
         value = stripped(value)
         key = value, goal, lanes
-        if key not in self._best:
-            self._best[key] = best = self._in_place(value, goal, lanes)
-            if not value.varying and best.cost > 0:
-                for pattern in self._patterns.get((goal, ("move", width(value.dtype))), ()):
-                    best = _better(best, self._move(pattern, value, lanes))
-            self._best[key] = best
-        return self._best[key]
+        if key in self._best:
+            return self._best[key]
+        best = self._in_place(value, goal, lanes)
+        if not value.varying and best.cost > 0:
+            for pattern in self._patterns.get((goal, ("move", width(value.dtype))), ()):
+                best = _better(best, self._move(pattern, value, lanes))
+        return self._remember(self._best, key, best)
+
+    def _remember(self, table: dict[_Key, Choice], key: _Key, choice: Choice) -> Choice:
+        if choice.cost == inf and self._open:
+            self._failures.append(key)
+        table[key] = choice
+        return choice
 
     def _move(self, pattern: Pattern, value: Expr, lanes: int) -> Choice:
         position = pattern.leaves[stripped(pattern.tree)]
@@ -182,10 +213,22 @@ class Selector:
     def _in_place(self, value: Expr, goal: Goal, lanes: int) -> Choice:
         """The best way that ends in `goal`'s file without a move."""
         key = value, goal, lanes
-        if key not in self._direct:
-            self._direct[key] = _IMPOSSIBLE  # a rewrite may lead back here
-            self._direct[key] = self._search(value, goal, lanes)
-        return self._direct[key]
+        if key in self._direct:
+            return self._direct[key]
+        if key in self._open:
+            self._open[key] = True
+            return _IMPOSSIBLE
+        self._open[key], earlier = False, len(self._failures)
+        choice = self._search(value, goal, lanes)
+        if self._open.pop(key) and choice.cost < inf:
+            # What failed meanwhile may have done so only for want of this value.
+            for failed in self._failures[earlier:]:
+                for table in (self._best, self._direct):
+                    if failed in table and table[failed].cost == inf:
+                        del table[failed]
+        if not self._open:
+            self._failures.clear()
+        return self._remember(self._direct, key, choice)
 
     def _search(self, value: Expr, goal: Goal, lanes: int) -> Choice:
         if goal is Goal.X and value.dtype.bits > self.word.bits:
@@ -231,10 +274,12 @@ class Selector:
 
     def explain(self, value: Expr, lanes: int) -> str:
         """Names the innermost operation of a lowered expression that cannot be selected."""
-        for part in walk(value):
+        parts = list(walk(value))
+        addresses = {part.args[0] for part in parts if part.op in ("load", "store")}
+        subscripts = {part for part in walk(*addresses) if part.varying}
+        for part in parts:
             goal = Goal.EFFECT if part.op in ("store", "call") else home_of(part)
-            in_address = LANE in part.variables and not part.loads
-            if not in_address and part.args and self.choose(part, goal, lanes).cost == inf:
+            if part.args and part not in subscripts and self.choose(part, goal, lanes).cost == inf:
                 operands = dict.fromkeys(each.dtype.name for each in (part.args[-1], part))
                 types = part.dtype.name if part.op == "load" else " to ".join(operands)
                 return f"the target has no instruction for {part.op} of {types}"

@@ -11,7 +11,7 @@ from operator import mul
 
 from rivloom.expr import LANE, DType, Expr, binary, cast, const, least, linear_in, select, var
 from rivloom.expr.build import rebuild
-from rivloom.expr.dtypes import BOOL, INDEX, U8
+from rivloom.expr.dtypes import BOOL, F64, INDEX, U8
 from rivloom.expr.index import terms_of
 from rivloom.expr.math import FUNCTIONS, expand_functions
 from rivloom.expr.node import load, node
@@ -47,7 +47,7 @@ class WordLowering:
             return cast(access, BOOL) if value.dtype is BOOL else access
         if value.dtype is INDEX:
             return self.index(value)
-        if value.op in FUNCTIONS:
+        if value.op in FUNCTIONS and value.dtype is not F64:  # their expansions are for f32
             return expand_functions(node(value.op, value.dtype, (self._lower(value.args[0]),)))
         args = tuple(map(self._lower, value.args))
         if value.op == "sub" and args[1].op == "const" and value.dtype.is_integer:
@@ -69,10 +69,13 @@ class WordLowering:
 
     def address(self, buffer: Buffer, offset: Expr, with_offset: bool) -> tuple[Expr, int]:
         """A register and, if the instruction has room for one, a constant to add to it."""
-        return var("address", self.word), 0
+        return self.index(offset) if offset.loads else var("address", self.word), 0
 
     def variable(self, index: Expr) -> Expr:
-        return cast(LANE, self.word) if index is LANE else var(index.value, self.word)
+        """Names alone do not tell variables apart: a model may call a dimension anything."""
+        if index is LANE:
+            return cast(LANE, self.word)
+        return node(index.op, self.word, value=f"{index.value} in {index.interval}")
 
     def depth(self, index: Expr) -> int:
         """Sums add their terms in this order, so that partial sums can leave inner loops."""
