@@ -47,7 +47,10 @@ def graph_passes(layouts: Layouts) -> dict[str, Callable[[Graph], Graph]]:
     }
 
 
-def compile_model(model: Model, target: Target, dump_ir: bool = False) -> Compiled:
+def compile_model(
+    model: Model, target: Target, dump_ir: bool = False, max_ram: int | None = None
+) -> Compiled:
+    """`max_ram` bounds the bytes of the arena, the stack, the inputs and the outputs together."""
     dumps, layouts, selector = _Dumps(dump_ir), Layouts(), Selector(target)
 
     graph = model.graph

@@ -28,6 +28,7 @@ from rivloom.runners.reference import SourceModel, identify
 from rivloom.runners.result import Result
 from rivloom.runners.verification import Verification, choose_model, verify_layers, verify_outputs
 from rivloom.targets import DEFAULT_TARGET, load_target
+from rivloom.targets.quantities import BYTES
 
 PathLike = str | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike] | PathLike | None
@@ -107,6 +108,10 @@ def compile(
     target: PathLike = DEFAULT_TARGET,
     *,
     settings: Mapping[str, object] | None = None,
+    march: str | None = None,
+    mabi: str | None = None,
+    place: Mapping[str, str] | None = None,
+    max_ram: int | str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | Range] | None = None,
     name: str = "model",
@@ -114,17 +119,22 @@ def compile(
 ) -> Program:
     """Compile an ONNX model for a built-in target or a target file.
 
-    `settings` override the target's fields, as in `{"vlen": 512}`. `shapes` fix inputs' shapes,
-    and `dims` give open dimensions a size or a `Range`. `name` is the stem of the files and the
-    prefix of the symbols. With `dump_ir`, the saved folder has each stage's IR in `ir/`.
+    `settings` override the target's fields, as in `{"vlen": 512}`, and `march` and `mabi` its
+    instruction set and ABI, as with GCC. `place` moves the code, weights or data to a memory, as
+    in `{"weights": "flash"}`. `max_ram`, in bytes or as in `"256KiB"`, bounds the arena, the stack,
+    the inputs and the outputs together. `shapes` fix inputs' shapes, and `dims` give open
+    dimensions a size or a `Range`. `name` is the stem of the files and the prefix of the symbols.
+    With `dump_ir`, the saved folder has each stage's IR in `ir/`.
     """
     names, source = Names(name), _source_model(model)
-    machine = load_target(target if isinstance(target, str) else Path(target), settings)
+    target = target if isinstance(target, str) else Path(target)
+    machine = load_target(target, settings, march=march, mabi=mabi, place=place)
+    ram_bytes = None if max_ram is None else _ram_bytes(max_ram)
     with task("Reading the model"):
         imported = import_model(source, Bindings(shapes or {}, dims or {}))
         identity = identify(source)
     limits = index_limits(imported.graph)
-    compiled = compile_model(imported, machine, dump_ir)
+    compiled = compile_model(imported, machine, dump_ir, max_ram=ram_bytes)
     return Program(bundle_of(compiled, names, identity, limits), source)
 
 
@@ -139,6 +149,17 @@ def verify_each(program: Program, samples: Iterable[Inputs]) -> list[Verificatio
     source, _ = choose_model(bundle, None, program._model)
     runs = zip(feeds, simulator.run_each(bundle, feeds), strict=True)
     return [verify_outputs(bundle, source, feed, Tolerance(), result) for feed, result in runs]
+
+
+def _ram_bytes(max_ram: int | str) -> int:
+    text = str(max_ram).strip()
+    try:
+        size = int(text) if text.removeprefix("-").isdecimal() else int(BYTES.parse(text))
+    except (ValueError, OverflowError) as error:
+        raise Error(f"--max-ram: {error}") from None
+    if size < 1:
+        raise Error(f"--max-ram must be 1 byte or more, not {max_ram}")
+    return size
 
 
 def _source_model(model: PathLike | onnx.ModelProto) -> SourceModel:

@@ -32,6 +32,9 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a field of the target: vlen=512."),
 ]
+March = Annotated[
+    str | None, Option(metavar="ISA", help="Override the target's instruction set: rv32imac.")
+]
 Data = Annotated[
     Path | None,
     Option("--input", metavar="DATA", help="An .npz, .npy, .pb or folder. Default: seeded values."),
@@ -62,6 +65,18 @@ def compile(
     folder: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The output folder.")],
     target: Target = _DEFAULT_TARGET,
     settings: Settings = None,
+    march: March = None,
+    mabi: Annotated[
+        str | None, Option(metavar="ABI", help="Default: the widest that the ISA allows.")
+    ] = None,
+    places: Annotated[
+        list[str] | None,
+        Option("--place", metavar="WHAT=MEMORY", help="Move code, weights or data: weights=flash."),
+    ] = None,
+    max_ram: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Bound the arena, stack, inputs and outputs together: 256KiB."),
+    ] = None,
     name: Annotated[
         str, Option("--name", metavar="NAME", help="Stem of the files, prefix of the symbols.")
     ] = "model",
@@ -90,6 +105,10 @@ def compile(
         model,
         target,
         settings=flags.parse_settings(settings or ()),
+        march=march,
+        mabi=mabi,
+        place=flags.parse_places(places or ()),
+        max_ram=max_ram,
         shapes=flags.parse_shapes(shapes or ()),
         dims=flags.parse_dims(dims or ()),
         name=name,

@@ -18,6 +18,12 @@ def parse_settings(entries: Sequence[str]) -> dict[str, object]:
     return _pairs("--set", "vlen=512", entries, _setting, str.partition)
 
 
+def parse_places(entries: Sequence[str]) -> dict[str, str]:
+    """Each entry may be a list with commas."""
+    places = [place for entry in entries for place in entry.split(",")]
+    return _pairs("--place", "weights=flash", places, str, str.partition)
+
+
 def parse_shapes(entries: Sequence[str]) -> dict[str, tuple[int, ...]]:
     return _pairs("--shape", "image=1x3x224x224", entries, _shape, str.rpartition)
 

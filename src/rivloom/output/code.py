@@ -31,7 +31,7 @@ def object_file(compiled: Compiled, names: Names) -> Content:
     """It carries no attributes: a linker refuses extensions that are newer than itself."""
     no_executable_stack = elf.Section(".note.GNU-stack", 0, b"")
     sections = [code_section(compiled.assembly, names), no_executable_stack]
-    return elf.write_elf(compiled.target.instruction_set, sections)
+    return elf.write_elf(compiled.target, sections)
 
 
 def assembly_text(compiled: Compiled, names: Names) -> str:

@@ -11,6 +11,7 @@ from elftools.elf.enums import ENUM_E_MACHINE, ENUM_E_TYPE, ENUM_P_TYPE_BASE, EN
 
 from rivloom.isa.instruction_set import InstructionSet
 from rivloom.output.content import Content, Piece
+from rivloom.targets import Target
 
 CONSTANT = SH_FLAGS.SHF_ALLOC
 CODE = SH_FLAGS.SHF_ALLOC | SH_FLAGS.SHF_EXECINSTR
@@ -19,9 +20,8 @@ DATA = SH_FLAGS.SHF_ALLOC | SH_FLAGS.SHF_WRITE
 _PAGE = 4096
 _GLOBAL, _OBJECT, _FUNCTION = 1 << 4, 1, 2
 _FLOAT_ABI = {
-    0: E_FLAGS.EF_RISCV_FLOAT_ABI_SOFT,
-    32: E_FLAGS.EF_RISCV_FLOAT_ABI_SINGLE,
-    64: E_FLAGS.EF_RISCV_FLOAT_ABI_DOUBLE,
+    "f": E_FLAGS.EF_RISCV_FLOAT_ABI_SINGLE,
+    "d": E_FLAGS.EF_RISCV_FLOAT_ABI_DOUBLE,
 }
 # The records of the System V ABI, chapters 4 and 5. W is a word of XLEN bits.
 _FILE_HEADER = "4sBBB9xHHIWWWIHHHHHH"
@@ -73,11 +73,9 @@ class _Strings:
         return offset
 
 
-def write_elf(
-    isa: InstructionSet, sections: Sequence[Section], entry: int | None = None
-) -> Content:
+def write_elf(target: Target, sections: Sequence[Section], entry: int | None = None) -> Content:
     """With an `entry`, an executable with a segment for each section; otherwise an object file."""
-    xlen, strings = isa.xlen, _Strings()
+    xlen, strings = target.xlen, _Strings()
     sections = [*sections, _symbol_table(sections, strings, xlen)]
     names = [strings.add(name) for name in (*(section.name for section in sections), ".strtab")]
     sections.append(Section(".strtab", 0, bytes(strings.content), type="SHT_STRTAB"))
@@ -101,7 +99,7 @@ def write_elf(
     header = _record(_FILE_HEADER, xlen).pack(
         *(b"\x7fELF", xlen // 32, 1, 1, ENUM_E_TYPE["ET_REL" if entry is None else "ET_EXEC"]),
         *(ENUM_E_MACHINE["EM_RISCV"], 1, entry or 0, header_size if loaded else 0, end + -end % 8),
-        *(_FLOAT_ABI[isa.flen], header_size, segment_size if loaded else 0, len(loaded)),
+        *(_flags(target), header_size, segment_size if loaded else 0, len(loaded)),
         *(section_size, len(sections) + 1, len(sections)),
     )
     segments = [_program_header(sections[at], offsets[at], xlen) for at in loaded]
@@ -117,6 +115,11 @@ def attributes(isa: InstructionSet) -> Section:
     of_file = struct.pack("<BI", 1, 5 + len(architecture)) + architecture
     content = struct.pack("<cI6s", b"A", 10 + len(of_file), b"riscv") + of_file
     return Section(".riscv.attributes", 0, content, type="SHT_RISCV_ATTRIBUTES")
+
+
+def _flags(target: Target) -> int:
+    compressed = E_FLAGS.EF_RISCV_RVC if "c" in target.instruction_set.extensions else 0
+    return compressed | _FLOAT_ABI.get(target.abi[-1], E_FLAGS.EF_RISCV_FLOAT_ABI_SOFT)
 
 
 def _record(layout: str, xlen: int) -> struct.Struct:

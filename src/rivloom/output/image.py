@@ -85,7 +85,7 @@ def build_image(compiled: Compiled, names: Names) -> Image:
     ):
         sections[name] = replace(sections[name], content=content)
     ordered = sorted(sections.values(), key=lambda section: section.address)
-    file = elf.write_elf(isa, [*ordered, elf.attributes(isa)], addresses["_start"])
+    file = elf.write_elf(target, [*ordered, elf.attributes(isa)], addresses["_start"])
     return Image(file, start_up, used)
 
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from rivloom.errors import Error, suggestion
 from rivloom.targets.model import FORMAT_VERSION, Target
+from rivloom.targets.overrides import with_instruction_set, with_places
 
 DEFAULT_TARGET = "spacemit-k1"
 
@@ -25,19 +26,34 @@ def built_in_targets() -> list[str]:
 
 
 def load_target(
-    source: str | Path = DEFAULT_TARGET, settings: Mapping[str, object] | None = None
+    source: str | Path = DEFAULT_TARGET,
+    settings: Mapping[str, object] | None = None,
+    *,
+    march: str | None = None,
+    mabi: str | None = None,
+    place: Mapping[str, str] | None = None,
 ) -> Target:
     """A built-in target by name, or a file. `settings` override fields by their dotted keys.
 
-    A value may be text from a command line, which is read as TOML if it can be.
+    A value may be text from a command line, which is read as TOML if it can be. `march` applies
+    before the settings, and `mabi` and `place` after them.
     """
-    path = _locate(source, Path())
-    content = _read(path, ())
+    content = _read(_locate(source, Path()), ())
+    if march is not None:
+        content = _merged(content, with_instruction_set(_validated(content, source), march))
     for key, value in (settings or {}).items():
         override: Any = value if key in _TEXT_FIELDS else _from_text(value)
         for part in reversed(key.split(".")):
             override = {part: override}
         content = _merged(content, _with_descriptions(override, Path()))
+    if mabi is not None:
+        content["abi"] = mabi
+    if place:
+        content = _merged(content, with_places(_validated(content, source), place))
+    return _validated(content, source)
+
+
+def _validated(content: Content, source: str | Path) -> Target:
     try:
         return Target.model_validate(content)
     except ValidationError as error:

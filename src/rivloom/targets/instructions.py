@@ -27,3 +27,9 @@ def select_instructions(
         raise Error(f"instructions: {isa} has no {mnemonic!r}. {hint}")
     custom = {name for name, each in chosen.instructions.items() if each.is_custom}
     return replace(chosen, subset=wanted | custom)
+
+
+def abis_of(isa: InstructionSet) -> list[str]:
+    """The ABIs that it can have. The last, which passes the widest floats, is the default."""
+    integers = "lp64" if isa.xlen == 64 else "ilp32"
+    return [integers + floats for floats in ("", "f", "d")[: isa.flen // 32 + 1]]

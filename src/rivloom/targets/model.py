@@ -6,11 +6,20 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rivloom.errors import suggestion
 from rivloom.isa.instruction_set import InstructionSet
-from rivloom.targets.instructions import select_instructions
+from rivloom.targets.instructions import abis_of, select_instructions
 from rivloom.targets.quantities import Bytes, Cycles, Hertz, Rate
 
 FORMAT_VERSION = 1
@@ -119,9 +128,21 @@ class Target(Table):
     """The mnemonics that it has, if it lacks some of those that `isa` brings."""
     descriptions: dict[str, str] = {}
     """The text of the user's own description files, by name."""
+    abi: str = Field("", validate_default=True)
     vlen: int = Field(0, ge=0, le=65536)
     core: Core
     memory: dict[Name, Memory]
+
+    @field_validator("abi")
+    @classmethod
+    def _settle_abi(cls, abi: str, earlier: ValidationInfo) -> str:
+        if not {"isa", "descriptions"} <= earlier.data.keys():  # they have errors of their own
+            return abi
+        isa, descriptions = earlier.data["isa"], tuple(earlier.data["descriptions"].items())
+        possible = abis_of(select_instructions(isa, descriptions, None))
+        if abi and abi.lower() not in possible:
+            raise ValueError(f"{isa} cannot have {abi!r}. Choose from: {', '.join(possible)}.")
+        return abi.lower() or possible[-1]
 
     @model_validator(mode="after")
     def _check_core(self) -> Self:
@@ -167,11 +188,6 @@ class Target(Table):
     @property
     def xlen(self) -> int:
         return self.instruction_set.xlen
-
-    @property
-    def abi(self) -> str:
-        floats = {0: "", 32: "f", 64: "d"}[self.instruction_set.flen]
-        return ("lp64" if self.xlen == 64 else "ilp32") + floats
 
     @cached_property
     def caches(self) -> list[Memory]:
