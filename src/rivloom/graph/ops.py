@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
-from rivloom.expr import Dim, DType, Expr, as_dim, const, least, substitute, var
+from rivloom.expr import Dim, DType, Expr, as_dim, const, least, product, substitute, var
 from rivloom.expr.dtypes import BOOL
 from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value, axes_of
 
@@ -291,6 +291,15 @@ class Fused(Op):
     anchor: Op | None
     operands: tuple[Formula, ...]
     epilogue: Formula
+
+    @property
+    def macs(self) -> Dim:
+        """Multiply-accumulates by the direct algorithm, those with padding included."""
+        if isinstance(self.anchor, Conv):
+            return product((*self.epilogue.shape, *self.operands[1].shape[1:]))
+        if isinstance(self.anchor, MatMul):
+            return product((*self.epilogue.shape, self.operands[0].shape[-1]))
+        return 0
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         if self.anchor is not None:

@@ -31,7 +31,7 @@ from rivloom.graph.ops import identity_of
 from rivloom.graph.views import strides_of
 from rivloom.kernels.contraction import Contraction, Point, contraction_of
 from rivloom.kernels.kernel import KernelBuilder, Packed, Problem, Solution
-from rivloom.kernels.pressure import VECTOR_REGISTERS
+from rivloom.kernels.lanes import Lanes, lanes_for
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import (
     MAX_RUNS,
@@ -48,15 +48,6 @@ _LOOP_CYCLES = 8
 """What one pass over a line of the window loses to latency and to stepping its pointers."""
 
 
-@dataclass(frozen=True)
-class ChannelwiseSchedule:
-    lanes: int
-    rows: int
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.lanes} tile"
-
-
 def channelwise_kernel(problem: Problem, selector: Selector) -> Solution | None:
     builder = KernelBuilder(problem, selector)
     contraction = contraction_of(builder)
@@ -66,17 +57,18 @@ def channelwise_kernel(problem: Problem, selector: Selector) -> Solution | None:
         or not is_tileable(builder, contraction)
     ):
         return None
-    estimates = {
-        schedule: cycles
-        for lanes in builder.vector_widths(contraction.left.dtype.bits)
-        for schedule, cycles in _estimates(builder, contraction, lanes).items()
-    }
-    if not estimates:
+    step = _sample_step(contraction)
+    candidates = [
+        (cycles, rows, lanes)
+        for lanes in lanes_for(builder, step, contraction.columns.stop)
+        for rows, cycles in _estimates(contraction, lanes).items()
+    ]
+    if not candidates:
         return None
-    schedule = min(estimates, key=estimates.__getitem__)
-    _emit(builder, contraction, schedule)
+    _, rows, lanes = min(candidates, key=lambda candidate: candidate[0])
+    _emit(contraction, lanes, rows)
     kind = "pool" if contraction.right is None else "depthwise"
-    return Solution(kind, str(schedule), (builder.kernel(),))
+    return Solution(kind, f"{rows}x{lanes.count} tile", (builder.kernel(),))
 
 
 def _step(contraction: Contraction, total: Expr, x: Expr, weight: Expr | None) -> Expr:
@@ -93,20 +85,15 @@ def _uses(run: Run) -> dict[int, list[tuple[int, int]]]:
     return dict(sorted(uses.items()))
 
 
-def _estimates(
-    builder: KernelBuilder, contraction: Contraction, lanes: int
-) -> dict[ChannelwiseSchedule, float]:
+def _sample_step(contraction: Contraction) -> Expr:
+    total, x, weight = (vector_var(name, contraction.left.dtype) for name in ("sum", "x", "w"))
+    return _step(contraction, total, x, None if contraction.right is None else weight)
+
+
+def _estimates(contraction: Contraction, lanes: Lanes) -> dict[int, float]:
     """Cycles for one line of outputs, for each height of tile that the registers allow."""
-    selector, dtype, width = builder.selector, contraction.left.dtype, contraction.width
-    a, b, c = (vector_var(name, dtype) for name in "abc")
-    step = _step(contraction, a, b, None if contraction.right is None else c)
-    if selector.cost(step, lanes) == inf:
-        return {}
-    arithmetic, load = (
-        selector.timing(step, lanes),
-        selector.timing(Buffer("x", dtype, lanes)[LANE], lanes),
-    )
-    epilogue = Epilogue(builder, contraction, lanes).cycles
+    arithmetic, load = lanes.timing(_sample_step(contraction)), lanes.load_timing("data")
+    epilogue, width = Epilogue(contraction, lanes).cycles, contraction.width
     weights = 0 if contraction.right is None else width.window.size
 
     def tile_cycles(run: Run) -> float:
@@ -118,10 +105,10 @@ def _estimates(
         line = max(loads, work) + min(loads, work) / 4 + _LOOP_CYCLES
         return contraction.taps // width.window.size * line + run.rows * (load.occupancy + epilogue)
 
-    free = VECTOR_REGISTERS // selector.group_size(dtype, lanes) - weights - 2
-    panels = ceil(greatest(contraction.columns.stop) / lanes)
+    free = lanes.capacity - weights - 2
+    panels = ceil(greatest(contraction.columns.stop) / lanes.count)
     return {
-        ChannelwiseSchedule(lanes, rows): panels
+        rows: panels
         * sum(greatest(r.count) * tile_cycles(r) for r in runs)
         for rows in range(1, min(free, _MOST_ROWS, greatest(width.outputs)) + 1)
         if len(runs := tile_runs(width, rows)) <= MAX_RUNS
@@ -152,16 +139,16 @@ def _weight_template(
     ]
 
 
-def _emit(builder: KernelBuilder, contraction: Contraction, schedule: ChannelwiseSchedule) -> None:
+def _emit(contraction: Contraction, across: Lanes, rows: int) -> None:
     """Channels vary fastest, so that input and output are walked in order of address."""
-    lanes, dtype = schedule.lanes, contraction.left.dtype
-    epilogue = Epilogue(builder, contraction, lanes)
+    builder, lanes, dtype = across.builder, across.count, across.dtype
+    epilogue = Epilogue(contraction, across)
     with builder.loops("line", [line.outputs for line in contraction.lines]) as lines:
-        for run in tile_runs(contraction.width, schedule.rows):
+        for run in tile_runs(contraction.width, rows):
             with (
                 builder.loop("tile", run.count) as tile,
                 builder.loop("panel", panel_count(contraction, lanes)) as panel,
-                builder.vector(length := panel_length(contraction, panel, lanes), lanes),
+                across.region(length := panel_length(contraction, panel, lanes)),
             ):
                 outputs = (*lines, run.first_output + tile * run.rows)
                 point = {s.variable: at for s, at in zip(contraction.slides, outputs, strict=True)}
@@ -172,8 +159,7 @@ def _emit(builder: KernelBuilder, contraction: Contraction, schedule: Channelwis
                 weight = _weight_template(builder, contraction, lanes, panel)
                 with tap_loops(builder, contraction.lines, point) as inputs:
                     _emit_line(builder, contraction, run, totals, inputs, weight)
-                spare = VECTOR_REGISTERS - run.rows * builder.selector.group_size(dtype, lanes)
-                epilogue.emit(totals, point, length, spare)
+                epilogue.emit(totals, point, length)
 
 
 def _emit_line(
@@ -189,10 +175,10 @@ def _emit_line(
     weights: dict[int, Expr] = {}
     for distance, uses in _uses(run).items():
         where = {**point, width.variable: origin + distance, column: point[column] + LANE}
-        x = builder.let("x", substitute(contraction.left, where), vector=True)
-        for row, tap in uses:
-            if weight is not None and tap not in weights:
-                weights[tap] = builder.let(
-                    "w", substitute(weight, {**point, width.tap: tap}), vector=True
-                )
-            builder.assign(totals[row], _step(contraction, totals[row], x, weights.get(tap)))
+        with builder.when(run.is_inside(width, origin, uses[0][1])):
+            x = builder.let("x", substitute(contraction.left, where), vector=True)
+            for row, tap in uses:
+                if weight is not None and tap not in weights:
+                    element = substitute(weight, {**point, width.tap: tap})
+                    weights[tap] = builder.let("w", element, vector=True)
+                builder.assign(totals[row], _step(contraction, totals[row], x, weights.get(tap)))

@@ -40,7 +40,7 @@ from rivloom.graph.views import strides_of
 from rivloom.kernels.contraction import Contraction, Point, Weights, contraction_of
 from rivloom.kernels.gemm_schedule import GemmSchedule, blocked_extent, choose_gemm_schedule
 from rivloom.kernels.kernel import KernelBuilder, Packed, Problem, Solution
-from rivloom.kernels.pressure import VECTOR_REGISTERS
+from rivloom.kernels.lanes import Lanes
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import Epilogue, is_tileable, panel_count, panel_length, tap_loops
 
@@ -56,9 +56,10 @@ def gemm_kernel(problem: Problem, selector: Selector) -> Solution | None:
     contraction = contraction_of(builder)
     if contraction is None or contraction.is_channelwise or not is_tileable(builder, contraction):
         return None
-    if (schedule := choose_gemm_schedule(builder, contraction)) is None:
+    if (chosen := choose_gemm_schedule(builder, contraction)) is None:
         return None
-    _Gemm(builder, contraction, schedule).emit()
+    schedule, lanes = chosen
+    _Gemm(contraction, schedule, lanes).emit()
     return Solution(type(problem.op.anchor).__name__.lower(), str(schedule), (builder.kernel(),))
 
 
@@ -76,16 +77,15 @@ def _pack(weights: Weights, taps: tuple[int, int], schedule: GemmSchedule, data:
 
 
 class _Gemm:
-    def __init__(
-        self, builder: KernelBuilder, contraction: Contraction, schedule: GemmSchedule
-    ) -> None:
-        self._builder, self._contraction, self._schedule = builder, contraction, schedule
+    def __init__(self, contraction: Contraction, schedule: GemmSchedule, lanes: Lanes) -> None:
+        self._builder, self._contraction, self._schedule = lanes.builder, contraction, schedule
+        self._lanes = lanes
         self._dtype = contraction.left.dtype
         self._runs = tile_runs(contraction.width, schedule.rows)
         self._tiles = sum(greatest(run.count) for run in self._runs)
         self._by_lines = blocked_extent(contraction, schedule.rows)[0]
         self._blocks = ceildiv(contraction.depth.stop, schedule.depth_block)
-        self._epilogue = Epilogue(builder, contraction, schedule.lanes)
+        self._epilogue = Epilogue(contraction, lanes)
         line_taps = tuple(line.window.size for line in contraction.lines)
         self._block_shape = (
             *line_taps,
@@ -104,7 +104,7 @@ class _Gemm:
             builder.loops("line", [line.outputs for line in outer]) as lines,
             builder.loop("rows", self._row_blocks(extent)) as rows,
             builder.loop("panel", panel_count(contraction, schedule.lanes)) as panel,
-            builder.vector(panel_length(contraction, panel, schedule.lanes), schedule.lanes),
+            self._lanes.region(panel_length(contraction, panel, schedule.lanes)),
             builder.loop("block", self._blocks) as block,
         ):
             variables = [axis.variable for axis in contraction.groups] + [s.variable for s in outer]
@@ -182,7 +182,8 @@ class _Gemm:
             index = [*(point[group.variable] for group in contraction.groups), panel, block]
             base = dot(index, strides_of(shape)) * size
             return lambda taps, k, tap: packed[base + offset(taps, k, tap)]
-        if schedule.row_block * (self._tiles if self._by_lines else 1) < _TILES_WORTH_PACKING:
+        tiles = schedule.row_block * (self._tiles if self._by_lines else 1)
+        if tiles < _TILES_WORTH_PACKING or builder.problem.frugal or not builder.target.caches:
             return in_place
         copy = builder.scratch("panel", self._dtype, size)
         extents = (*self._block_shape[:-3], self._depth_of(block), self._block_shape[-2])
@@ -211,12 +212,7 @@ class _Gemm:
         with tap_loops(builder, contraction.lines, point) as inputs:
             self._accumulate(run, totals, inputs, weights, block)
         with builder.when(is_last := equal(block, self._blocks - 1)):
-            spare = VECTOR_REGISTERS - run.rows * builder.selector.group_size(
-                self._dtype, schedule.lanes
-            )
-            self._epilogue.emit(
-                totals, point, panel_length(contraction, panel, schedule.lanes), spare
-            )
+            self._epilogue.emit(totals, point, panel_length(contraction, panel, schedule.lanes))
         with builder.otherwise(is_last):
             for total, place in zip(totals, places, strict=True):
                 builder.assign(place, total)
@@ -243,13 +239,12 @@ class _Gemm:
         for tap, distances in enumerate(zip(*run.reads, strict=True)):
             if all(distance is None for distance in distances):
                 continue
-            vector = builder.let("w", weights(point, k, tap), vector=True)
-            for total, distance in zip(totals, distances, strict=True):
-                if distance is None:
-                    continue
-                if distance not in scalars:
-                    element = substitute(
-                        contraction.left, {**where, width.variable: origin + distance}
-                    )
-                    scalars[distance] = builder.let("x", element)
-                builder.assign(total, fma(scalars[distance], vector, total))
+            with builder.when(run.is_inside(width, origin, tap)):
+                vector = builder.let("w", weights(point, k, tap), vector=True)
+                for total, distance in zip(totals, distances, strict=True):
+                    if distance is None:
+                        continue
+                    if distance not in scalars:
+                        at = {**where, width.variable: origin + distance}
+                        scalars[distance] = builder.let("x", substitute(contraction.left, at))
+                    builder.assign(total, fma(scalars[distance], vector, total))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, inf, lcm, prod
 
-from rivloom.expr import LANE, fma, greatest, var, vector_var
+from rivloom.expr import DType, Expr, fma, greatest, var, vector_var
 from rivloom.kernels.contraction import Contraction
 from rivloom.kernels.kernel import KernelBuilder
-from rivloom.kernels.pressure import VECTOR_REGISTERS
+from rivloom.kernels.lanes import Lanes, lanes_for
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue
 from rivloom.loops.ir import Buffer
@@ -50,17 +50,21 @@ def blocked_extent(contraction: Contraction, rows: int) -> tuple[bool, int]:
     return False, sum(greatest(run.count) for run in tile_runs(contraction.width, rows))
 
 
-def choose_gemm_schedule(builder: KernelBuilder, contraction: Contraction) -> GemmSchedule | None:
-    """None if the target cannot multiply and accumulate this type in vectors."""
+def choose_gemm_schedule(
+    builder: KernelBuilder, contraction: Contraction
+) -> tuple[GemmSchedule, Lanes] | None:
+    """None if the target cannot multiply and accumulate this type."""
     best, least_cycles = None, inf
-    for lanes in builder.vector_widths(contraction.left.dtype.bits):
-        model = _Model(builder, contraction, lanes)
+    for lanes in lanes_for(builder, _step(contraction.left.dtype), contraction.columns.stop):
+        model = _Model(contraction, lanes)
         for schedule in model.schedules():
             if (cycles := model.cycles(schedule)) < least_cycles:
-                best, least_cycles = schedule, cycles
-        if lanes >= greatest(contraction.columns.stop):
-            break
+                best, least_cycles = (schedule, lanes), cycles
     return best
+
+
+def _step(dtype: DType) -> Expr:
+    return fma(var("a", dtype), vector_var("b", dtype), vector_var("c", dtype))
 
 
 def _balanced(total: int, limit: int, multiple: int = 1) -> int:
@@ -72,26 +76,20 @@ def _balanced(total: int, limit: int, multiple: int = 1) -> int:
 class _Model:
     """Cycles for one group, at one vector width."""
 
-    def __init__(self, builder: KernelBuilder, contraction: Contraction, lanes: int) -> None:
-        self._builder, self._contraction, self._lanes = builder, contraction, lanes
-        dtype, selector = contraction.left.dtype, builder.selector
-        self._size = dtype.bits // 8
-        self._groups = VECTOR_REGISTERS // selector.group_size(dtype, lanes)
+    def __init__(self, contraction: Contraction, lanes: Lanes) -> None:
+        self._builder, self._contraction, self._lanes = lanes.builder, contraction, lanes.count
+        self._size = lanes.dtype.bits // 8
+        self._groups, self._instructions = lanes.capacity, lanes.instructions
         self._depth = greatest(contraction.depth.stop)
-        self._panels = ceil(greatest(contraction.columns.stop) / lanes)
+        self._panels = ceil(greatest(contraction.columns.stop) / lanes.count)
         self._lines = prod(greatest(line.outputs) for line in contraction.lines)
-        self._caches = builder.target.caches
-        step = fma(var("a", dtype), vector_var("b", dtype), vector_var("c", dtype))
-        self._possible = selector.cost(step, lanes) < inf
-        if self._possible:
-            element = Buffer("panel", dtype, lanes)[LANE]
-            self._fma, self._load = selector.timing(step, lanes), selector.timing(element, lanes)
-            self._store = selector.timing(vector_var("c", dtype), lanes, into=element)
-            self._epilogue = Epilogue(builder, contraction, lanes).cycles
+        # Blocking for the caches needs scratch memory.
+        self._caches = [] if lanes.builder.problem.frugal else lanes.builder.target.caches
+        self._fma, self._store = lanes.timing(_step(lanes.dtype)), lanes.store_timing()
+        self._load = lanes.load_timing("weights" if contraction.weights else "data")
+        self._epilogue = Epilogue(contraction, lanes).cycles
 
     def schedules(self) -> Iterator[GemmSchedule]:
-        if not self._possible:
-            return
         unroll = self._unroll()
         most = min(self._groups - 1, _MOST_ROWS, greatest(self._contraction.width.outputs))
         for rows in range(most, (most - 1) // 2, -1):
@@ -102,10 +100,11 @@ class _Model:
 
     def _unroll(self) -> int:
         taps, depth = self._contraction.width.window.size, self._contraction.depth.stop
-        wanted = 1 << max(_STEPS_PER_ITERATION // taps, 1).bit_length() - 1
+        steps = _STEPS_PER_ITERATION // self._instructions
+        wanted = 1 << max(steps // taps, 1).bit_length() - 1
         if not isinstance(depth, int):
             return min(wanted, 8)
-        if depth * taps <= 1.5 * _STEPS_PER_ITERATION:
+        if depth * taps <= 1.5 * steps:
             return depth
         divisors = (size for size in range(wanted, (wanted - 1) // 2, -1) if depth % size == 0)
         return next(divisors, wanted)
@@ -141,7 +140,8 @@ class _Model:
 
     def _tile_cycles(self, run: Run, schedule: GemmSchedule) -> float:
         arithmetic, load, contraction = self._fma, self._load, self._contraction
-        issue = (2 * run.rows + 2) / self._builder.target.core.issue_width
+        instructions = (run.rows + 1) * (self._instructions + 1)
+        issue = instructions / self._builder.target.core.issue_width
         step = max(run.rows * arithmetic.occupancy, load.occupancy, arithmetic.latency, issue)
         # Results are written in order, so stepping a pointer waits for the arithmetic before it.
         step += max(0, arithmetic.latency - 1 - arithmetic.occupancy)

@@ -57,11 +57,12 @@ def _concat(problem: Problem, selector: Selector, op: ops.Concat) -> Solution:
     kernels, schedules = [], dict[str, None]()
     origin: list[Dim] = [0] * problem.output.type.rank
     for operand in problem.op.operands:
-        builder = KernelBuilder(problem, selector)
-        schedules[_write(builder, builder.in_memory(operand), origin)] = None
-        kernels.append(builder.kernel())
+        if operand.element.op != "load" or operand.element.value not in problem.in_place:
+            builder = KernelBuilder(problem, selector)
+            schedules[_write(builder, builder.in_memory(operand), origin)] = None
+            kernels.append(builder.kernel())
         origin[op.axis] += operand.shape[op.axis]
-    return Solution("concat", ", ".join(schedules), tuple(k for k in kernels if k.body))
+    return Solution("concat", ", ".join(schedules) or "in place", tuple(k for k in kernels if k.body))
 
 
 def _pad(builder: KernelBuilder, op: ops.Pad, x: Formula) -> str:

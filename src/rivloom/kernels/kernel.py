@@ -23,6 +23,8 @@ class Tensor:
     size: Dim
     """Elements stored. A broadcast constant has strides of 0, and stores fewer than it shows."""
     is_constant: bool = False
+    offset: int = 0
+    """Of its first element, if it is one part of the buffer of a concatenation."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Problem:
     op: Fused
     inputs: tuple[Tensor, ...]
     output: Tensor
+    in_place: frozenset[int] = frozenset()
+    """The inputs of a concatenation that their producers have written to its output already."""
+    frugal: bool = False
+    """Whether to do without scratch memory where that only costs speed."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,8 @@ class KernelBuilder(LoopBuilder):
         """The element of the output buffer at each position."""
         tensor = self.problem.output
         buffer = self._declare("out", tensor.type.dtype, tensor.size, Output())
-        return Formula(tensor.type.shape, buffer[dot(axes_of(tensor.type.shape), tensor.strides)])
+        shape = tensor.type.shape
+        return Formula(shape, buffer[dot(axes_of(shape), tensor.strides) + tensor.offset])
 
     def packed(self, dtype: DType, size: Dim, parameter: Packed) -> ir.Buffer:
         return self._declare("weights", dtype, size, parameter)

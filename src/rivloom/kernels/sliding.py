@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache
 
-from rivloom.expr import Dim, Expr, as_dim, ceildiv, least, maximum, minimum
+from rivloom.expr import TRUE, Dim, Expr, as_dim, as_index, ceildiv, greatest, least, maximum, minimum
 from rivloom.graph.ops import Window
 
 
@@ -35,10 +35,17 @@ class Run:
     reads: tuple[tuple[int | None, ...], ...]
     """For each row of a tile and each tap: how far its input lies from the position of the first
     row's first tap, or None if that is in the padding."""
+    is_checked: bool = False
+    """Whether it is a single row that finds out at run time which taps are in the padding."""
 
     @property
     def rows(self) -> int:
         return len(self.reads)
+
+    def is_inside(self, slide: Slide, origin: Dim, tap: int) -> Expr:
+        """Whether to read a tap that `reads` lists, if the first tap's position is `origin`."""
+        position = as_index(origin + tap * slide.window.dilation)
+        return (position >= 0) & (position < slide.inputs) if self.is_checked else TRUE
 
 
 def valid_taps(window: Window, inputs: Dim, output: Dim) -> tuple[Dim, Dim]:
@@ -49,20 +56,13 @@ def valid_taps(window: Window, inputs: Dim, output: Dim) -> tuple[Dim, Dim]:
     return as_dim(start), as_dim(minimum(inside, window.size) if window.after else window.size)
 
 
-def can_tile(slide: Slide) -> bool:
-    """Where the far border lies must be known at compile time, if there is padding."""
-    return isinstance(slide.outputs, int) or not (slide.window.before or slide.window.after)
-
-
 @cache
 def tile_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
     """Covers the outputs with tiles of at most `rows`. The two outermost tiles share the
     shortfall, so that none is too small to keep the arithmetic unit busy."""
     window, outputs = slide.window, slide.outputs
     if not isinstance(outputs, int):
-        full = as_dim(outputs // rows)
-        whole = Run(0, 0, full, _reads(slide, None, rows))
-        return whole, Run(full, full * rows, as_dim(outputs % rows), _reads(slide, None, 1))
+        return _open_ended_runs(slide, rows)
     middle = max(-(-outputs // rows) - 2, 0)
     rest = outputs - middle * rows
     larger = rest if rest <= rows else -(-rest // 2)
@@ -79,6 +79,21 @@ def tile_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
                 runs.append(Run(tile, output, same, reads))
             tile, output, count = tile + same, output + same * size, count - same
     return tuple(runs)
+
+
+def _open_ended_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
+    """For a size that is symbolic: whole tiles clear of both borders, and single rows around."""
+    window, single = slide.window, _reads(slide, None, 1)
+    near, far = (-(-padding // window.stride) for padding in (window.before, window.after))
+    whole = as_dim((replace(window, after=0).outputs(slide.inputs) - near) // rows)
+    tiles = maximum(whole, 0)
+    rest = minimum(slide.outputs - near - tiles * rows, rows - 1 + far)
+    runs = (
+        Run(0, 0, as_dim(minimum(near, slide.outputs)), single, is_checked=True),
+        Run(near, near, whole, _reads(slide, None, rows)),
+        Run(near + tiles, near + tiles * rows, as_dim(rest), single, is_checked=near + far > 0),
+    )
+    return tuple(run for run in runs if greatest(run.count) > 0)
 
 
 def _reads(slide: Slide, first_output: int | None, rows: int) -> tuple[tuple[int | None, ...], ...]:

@@ -33,9 +33,10 @@ def softmax_kernel(problem: Problem, selector: Selector) -> Solution | None:
     with builder.loops("row", source.shape[:axis] + source.shape[axis + 1 :]) as row:
         index = (*row[:axis], column.variable, *row[axis:])
         x, out = source.at(index), builder.output.at(index)
-        peak, scale = builder.mutable("peak", dtype), builder.mutable("scale", dtype)
+        peak, total = builder.mutable("peak", dtype), builder.mutable("total", dtype)
         emit_nest(builder, Nest((), peak, result, (column,), "max", x))
         schedule = emit_nest(builder, Nest((column,), out, unary("exp", x - peak)))
-        emit_nest(builder, Nest((), scale, 1 / result, (column,), "add", out))
-        emit_nest(builder, Nest((column,), out, out * scale))
+        emit_nest(builder, Nest((), total, result, (column,), "add", out))
+        # Named, the total is known to stay the same, and its reciprocal leaves the loop.
+        emit_nest(builder, Nest((column,), out, out * (1 / builder.let("sum", total))))
     return Solution("softmax", schedule, (builder.kernel(),))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from math import inf
+from math import ceil, inf
 
 from rivloom.expr import LANE, Dim, Expr, as_dim, ceildiv, loads_in, minimum, substitute, vector_var
 from rivloom.expr.build import replace_loads
 from rivloom.graph.ops import anchor_result
 from rivloom.kernels.contraction import Contraction, Point
 from rivloom.kernels.kernel import KernelBuilder
-from rivloom.kernels.pressure import registers_needed, vector_values
-from rivloom.kernels.sliding import Slide, can_tile, valid_taps
+from rivloom.kernels.lanes import Lanes
+from rivloom.kernels.pressure import vector_values
+from rivloom.kernels.sliding import Slide, valid_taps
 
 MAX_RUNS = 8
 """Each run of tiles is a copy of the inner loop."""
@@ -27,7 +28,7 @@ def is_tileable(builder: KernelBuilder, contraction: Contraction) -> bool:
     assert op.anchor is not None
     (result,) = op.anchor.infer(*(operand.type for operand in op.operands))
     same_types = all(operand.element.dtype is result.dtype for operand in op.operands)
-    return same_types and can_tile(width) and width.window.size <= MAX_UNROLLED_TAPS
+    return same_types and width.window.size <= MAX_UNROLLED_TAPS
 
 
 def panel_length(contraction: Contraction, panel: Dim, lanes: int) -> Dim:
@@ -58,54 +59,48 @@ class Epilogue:
     multiply the code, so the tile goes to scratch memory and one loop finishes its rows.
     """
 
-    def __init__(self, builder: KernelBuilder, contraction: Contraction, lanes: int) -> None:
-        self._builder, self._contraction, self._lanes = builder, contraction, lanes
-        self._dtype = contraction.left.dtype
-        column = contraction.columns.variable
-        spread = {column: column + LANE, anchor_result(self._dtype): vector_var("sum", self._dtype)}
+    def __init__(self, contraction: Contraction, lanes: Lanes) -> None:
+        self._builder, self._contraction, self._lanes = lanes.builder, contraction, lanes
+        self._result, column = anchor_result(lanes.dtype), contraction.columns.variable
+        spread = {column: column + LANE, self._result: vector_var("sum", lanes.dtype)}
         value, place = (substitute(e, spread) for e in (contraction.epilogue, contraction.place))
-        selector = builder.selector
-        self.cycles = selector.cost(value, lanes, into=place)
+        self.cycles = lanes.cost(value, into=place)
         """For one row."""
         self._in_lanes = self.cycles < inf
         if not self._in_lanes:
-            self.cycles = lanes * 2 * selector.cost(contraction.epilogue, into=contraction.place)
+            one = self._builder.selector.cost(contraction.epilogue, into=contraction.place)
+            self.cycles = 2 * lanes.count * one
         short = self._in_lanes and len(vector_values(value)) <= _LONGEST_UNROLLED_EPILOGUE
-        self._registers = registers_needed(value, lanes, selector) if short else inf
+        self._temporaries = lanes.temporaries(value) if short else lanes.capacity
 
-    def emit(self, totals: Sequence[Expr], point: Point, length: Dim, spare_registers: int) -> None:
+    def emit(self, totals: Sequence[Expr], point: Point, length: Dim) -> None:
         """`point` is the output's position for the first row and the first lane."""
-        builder, lanes = self._builder, self._lanes
-        if self._registers <= spare_registers:
-            self._unrolled(totals, point, spare_registers - int(self._registers))
+        builder, count = self._builder, self._lanes.count
+        if (spare := self._lanes.capacity - len(totals) - self._temporaries) >= 0:
+            self._unrolled(totals, point, spare)
             return
-        tile = builder.scratch("tile", self._dtype, self.most_rows * lanes)
+        tile = builder.scratch("tile", self._lanes.dtype, self._lanes.capacity * count)
         for row, total in enumerate(totals):
-            builder.assign(tile[row * lanes + LANE], total)
+            builder.assign(tile[row * count + LANE], total)
         with builder.loop("row", len(totals)) as at, ExitStack() as stack:
             lane = LANE if self._in_lanes else stack.enter_context(builder.loop("lane", length))
-            self._finish(self._contraction.epilogue, tile[at * lanes + lane], point, at, lane)
+            self._finish(self._contraction.epilogue, tile[at * count + lane], point, at, lane)
 
-    @property
-    def most_rows(self) -> int:
-        return 32 // self._builder.selector.group_size(self._dtype, self._lanes)
-
-    def _unrolled(self, totals: Sequence[Expr], point: Point, spare_registers: int) -> None:
-        """Loads that are the same for every row, such as a bias, are done once."""
+    def _unrolled(self, totals: Sequence[Expr], point: Point, spare: int) -> None:
+        """Loads that are the same for every row, such as a bias, are done once if there is room."""
         contraction, shared = self._contraction, dict[Expr, Expr]()
         for found in loads_in(contraction.epilogue):
             if len(totals) > 1 and contraction.width.variable not in found.variables:
                 element = self._at(found, point, 0, LANE)
-                if element.varying:
-                    spare_registers -= self._builder.selector.group_size(found.dtype, self._lanes)
-                if spare_registers >= 0:
+                spare -= ceil(found.dtype.bits / self._lanes.dtype.bits) if element.varying else 0
+                if spare >= 0:
                     shared[found] = self._builder.let("shared", element)
         value = replace_loads(contraction.epilogue, lambda found: shared.get(found, found))
         for row, total in enumerate(totals):
             self._finish(value, total, point, row, LANE)
 
     def _finish(self, value: Expr, total: Expr, point: Point, row: Dim, lane: Expr) -> None:
-        value = substitute(self._at(value, point, row, lane), {anchor_result(self._dtype): total})
+        value = substitute(self._at(value, point, row, lane), {self._result: total})
         self._builder.assign(self._at(self._contraction.place, point, row, lane), value)
 
     def _at(self, template: Expr, point: Point, row: Dim, lane: Expr) -> Expr:

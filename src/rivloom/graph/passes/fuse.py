@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from rivloom.expr import Expr, as_dim, linear_in, load, loads_in, replace_loads, substitute, walk
 from rivloom.expr.index import dot, product
+from rivloom.expr.math import FUNCTIONS
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
 from rivloom.graph.ops import Formula, Fused
@@ -25,6 +26,8 @@ MAX_INPUTS = 8
 MAX_OPERATIONS = 96
 """In one expression. It bounds a kernel's size, and the work of each merge."""
 
+_FUNCTION_SIZE = 20
+"""About how many operations `exp` or `tanh` becomes."""
 _TAKES_EPILOGUE = (type(None), ops.Conv, ops.MatMul, ops.Pool, ops.Reduce)
 _TAKES_PROLOGUE = (ops.Reduce, ops.Concat, ops.Pad)
 
@@ -49,7 +52,8 @@ def _reads_affinely(formula: Formula, inputs: Sequence[Value], layouts: Layouts)
 
 
 def _is_small(formula: Formula) -> bool:
-    return sum(1 for part in walk(formula.element) if part.args) <= MAX_OPERATIONS
+    parts = (part for part in walk(formula.element) if part.args)
+    return sum(_FUNCTION_SIZE if part.op in FUNCTIONS else 1 for part in parts) <= MAX_OPERATIONS
 
 
 def _whole(value: Value, position: int = 0) -> Formula:

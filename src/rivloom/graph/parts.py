@@ -1,0 +1,49 @@
+"""Finds the inputs of concatenations that their producers can write in place, saving the copy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rivloom.expr import Dim, as_dim, load, loads_in
+from rivloom.graph import ops
+from rivloom.graph.ir import Graph, Node, Value, axes_of
+from rivloom.graph.passes.layout import Layouts
+
+
+@dataclass(frozen=True)
+class Part:
+    whole: Value
+    offset: int
+    """In elements of `whole`, whose strides it shares."""
+
+
+def parts_of(graph: Graph, layouts: Layouts) -> dict[Value, Part]:
+    """For a fused graph. A concatenation that is part of another passes its parts on to that."""
+    parts: dict[Value, Part] = {}
+    for node in reversed(graph.nodes):
+        if not (isinstance(node.op, ops.Fused) and isinstance(node.op.anchor, ops.Concat)):
+            continue
+        outer, axis = parts.get(node.output, Part(node.output, 0)), node.op.anchor.axis
+        reads = [found.value for operand in node.op.operands for found in loads_in(operand.element)]
+        start: Dim = 0
+        for operand in node.op.operands:
+            offset = as_dim(outer.offset + start * layouts.strides(outer.whole)[axis])
+            start += operand.shape[axis]
+            value = _read_whole(operand, node)
+            if value is None or reads.count(operand.element.value) > 1 or graph.uses[value] > 1:
+                continue
+            producer = graph.producers.get(value)
+            # A graph's output is row-major whatever suits its parts; a copy would be no faster.
+            same_order = layouts[value] == layouts[outer.whole] or outer.whole in graph.outputs
+            if producer and not producer.op.bodies and same_order and isinstance(offset, int):
+                parts[value] = Part(outer.whole, offset)
+    return parts
+
+
+def _read_whole(operand: ops.Formula, node: Node) -> Value | None:
+    """The input that the operand is, element for element."""
+    if operand.element.op != "load":
+        return None
+    value = node.inputs[operand.element.value]
+    whole = load(operand.element.value, value.dtype, *axes_of(value.shape))
+    return value if operand.element is whole and operand.type == value.type else None

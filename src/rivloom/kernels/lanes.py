@@ -1,0 +1,106 @@
+"""The columns of a register tile: the lanes of a vector or, where the target has no vector
+instruction for the work, a few scalar registers that stand in for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import ceil, inf
+
+from rivloom.expr import LANE, Dim, DType, Expr, as_dim, greatest, vector_var
+from rivloom.kernels.kernel import KernelBuilder
+from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed
+from rivloom.loops.ir import Buffer
+from rivloom.loops.unroll import at_lane, unroll_lanes
+from rivloom.targets.model import Content
+from rivloom.targets.timing import Timing
+
+_SCALAR_COUNTS = (1, 2, 3, 4)
+_FLOAT_REGISTERS, _INTEGER_REGISTERS = 26, 16
+"""What a tile may take. The rest hold operands, and among the integer ones pointers too."""
+
+
+@dataclass(frozen=True)
+class Lanes:
+    builder: KernelBuilder
+    dtype: DType
+    count: int
+    in_vectors: bool
+
+    @property
+    def instructions(self) -> int:
+        """How many it takes to do one thing to every lane."""
+        return 1 if self.in_vectors else self.count
+
+    @property
+    def capacity(self) -> int:
+        """How many values of this many lanes the registers hold."""
+        if self.in_vectors:
+            return VECTOR_REGISTERS // self.builder.selector.group_size(self.dtype, self.count)
+        return (_FLOAT_REGISTERS if self.dtype.is_float else _INTEGER_REGISTERS) // self.count
+
+    def temporaries(self, value: Expr) -> int:
+        """How much of the capacity the evaluation of `value` needs."""
+        if not self.in_vectors:
+            return 0
+        registers = registers_needed(value, self.count, self.builder.selector)
+        return ceil(registers * self.capacity / VECTOR_REGISTERS)
+
+    def cost(self, value: Expr, into: Expr | None = None) -> float:
+        if self.in_vectors:
+            return self.builder.selector.cost(value, self.count, into)
+        place = None if into is None else at_lane(into, 0)
+        return self.count * self.builder.selector.cost(at_lane(value, 0), 0, place)
+
+    def timing(self, value: Expr, into: Expr | None = None) -> Timing:
+        if self.in_vectors:
+            return self.builder.selector.timing(value, self.count, into)
+        place = None if into is None else at_lane(into, 0)
+        one = self.builder.selector.timing(at_lane(value, 0), 0, place)
+        return replace(one, occupancy=one.occupancy * self.count)
+
+    def load_timing(self, content: Content) -> Timing:
+        """Of consecutive elements, from the first cache or else from the memory that holds them."""
+        target, timing = self.builder.target, self.timing(self.element)
+        if target.caches:
+            return timing
+        memory = target.memory[target.home_of(content)]
+        transfer = self.count * self.dtype.bits / 8 / memory.bandwidth
+        latency = max(timing.latency, ceil(memory.latency + transfer - 1))
+        return replace(timing, latency=latency, occupancy=max(timing.occupancy, transfer))
+
+    def store_timing(self) -> Timing:
+        return self.timing(vector_var("value", self.dtype), into=self.element)
+
+    @property
+    def element(self) -> Expr:
+        """A typical access."""
+        return Buffer("buffer", self.dtype, self.count)[LANE]
+
+    @contextmanager
+    def region(self, length: Dim) -> Iterator[None]:
+        """The code written inside runs on the first `length` lanes."""
+        if self.in_vectors:
+            with self.builder.vector(length, self.count):
+                yield
+            return
+        with self.builder.block() as body:
+            yield
+        for statement in unroll_lanes(tuple(body), self.count):
+            self.builder.emit(statement)
+
+
+def lanes_for(builder: KernelBuilder, step: Expr, columns: Dim) -> list[Lanes]:
+    """The widths at which the target can do `step`, the work of a tile's inner loop."""
+    widths = builder.vector_widths(step.dtype.bits)
+    useful = [count for count in widths if count == widths[0] or count < 2 * greatest(columns)]
+    vectors = [Lanes(builder, step.dtype, count, True) for count in useful]
+    # Scalar lanes cannot be switched off, so their number must divide the columns.
+    counts = [count for count in _SCALAR_COUNTS if as_dim(columns % count) == 0]
+    scalars = [Lanes(builder, step.dtype, count, False) for count in counts]
+
+    def possible(lanes: Lanes) -> bool:
+        return max(lanes.cost(step), lanes.cost(lanes.element, into=lanes.element)) < inf
+
+    return list(filter(possible, vectors)) or list(filter(possible, scalars))
