@@ -55,6 +55,17 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class CustomUse:
+    """What became of one of the user's own instructions."""
+
+    mnemonic: str
+    count: int
+    """How many times it stands in the code."""
+    reason: str
+    """Why it was not used, if it was not."""
+
+
+@dataclass(frozen=True)
 class Compiled:
     target: Target
     inputs: tuple[Port, ...]
@@ -76,5 +87,6 @@ class Compiled:
     """The largest total size of the tensors that are in the arena at one time."""
     stack_bytes: int
     layers: tuple[Layer, ...]
+    custom_instructions: tuple[CustomUse, ...]
     dumps: dict[str, str]
     """The text of each IR after each stage, by file name, if it was asked for."""

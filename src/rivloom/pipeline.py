@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from rivloom.backend.generate import generate_code
+from rivloom.backend.custom import custom_uses
+from rivloom.backend.generate import Code, generate_code
 from rivloom.backend.machine import MachineFunction, format_machine_function
-from rivloom.backend.plan import lifetimes_of, peak_bytes, plan_arena
 from rivloom.backend.selector import Selector
 from rivloom.compiled import Compiled, Port
 from rivloom.graph.ir import Graph, Model
@@ -24,11 +24,10 @@ from rivloom.graph.passes.separate_outputs import separate_outputs
 from rivloom.graph.printer import format_graph
 from rivloom.graph.rewrite import in_every_body
 from rivloom.graph.verify import verify_graph
-from rivloom.kernels.lowering import lower_model
 from rivloom.kernels.softmax import has_softmax_kernel
 from rivloom.loops import ir
 from rivloom.loops.printer import format_module
-from rivloom.loops.verify import verify_function
+from rivloom.planning import Planned, plan_model, port_bytes, require_ram
 from rivloom.targets import Target
 from rivloom.validate.program import validate_module, validate_program
 
@@ -60,19 +59,9 @@ def compile_model(
         verify_graph(graph)
         dumps.add(f"{name}.graph", format_graph, graph, layouts)
 
-    lowered = lower_model(replace(model, graph=graph), layouts, selector)
-    for function in (lowered.entry, *lowered.kernels):
-        verify_function(function, defines_dims=function is lowered.entry)
-
-    lifetimes = lifetimes_of(lowered.entry.body, set(lowered.entry.buffers) - set(lowered.places))
-    plan = plan_arena(lifetimes)
-    places = {buffer: ir.Place(ir.Space.ARENA, offset) for buffer, offset in plan.offsets.items()}
-    module = ir.Module(lowered.entry, lowered.kernels, lowered.places | places)
-    dumps.add("planned.loops", format_module, module)
-    validate_module(module, plan.arena_bytes, len(lowered.weights))
-
-    code = generate_code(module, selector, dumps.add_function)
-    results = {step.result for step in lowered.steps}
+    model = replace(model, graph=graph)
+    planned, code = _generate(model, layouts, selector, max_ram, dumps)
+    module, lowered = planned.module, planned.lowered
     compiled = Compiled(
         target,
         inputs=tuple(Port(value.name, value.type) for value in model.graph.inputs),
@@ -81,14 +70,36 @@ def compile_model(
         notices=model.notices,
         assembly=code.assembly,
         weights=lowered.weights,
-        arena_bytes=plan.arena_bytes,
-        peak_live_bytes=peak_bytes({b: life for b, life in lifetimes.items() if b in results}),
+        arena_bytes=planned.arena_bytes,
+        peak_live_bytes=planned.peak_live_bytes,
         stack_bytes=code.stack_bytes,
-        layers=tuple(step.layer(module.places[step.result], layouts) for step in lowered.steps),
+        layers=tuple(step.layer(module.places[step.result]) for step in lowered.steps),
+        custom_instructions=custom_uses(selector, code.assembly),
         dumps=dumps.files,
     )
     validate_program(compiled, module)
     return compiled
+
+
+def _generate(
+    model: Model, layouts: Layouts, selector: Selector, max_ram: int | None, dumps: _Dumps
+) -> tuple[Planned, Code]:
+    """The stack's size is known only afterwards, so a plan close to the limit may be made twice."""
+    stack_bytes = 0
+    while True:
+        arena_limit = None if max_ram is None else max_ram - port_bytes(model) - stack_bytes
+        planned = plan_model(model, layouts, selector, arena_limit)
+        require_ram(planned, stack_bytes, selector.target, max_ram)
+        dumps.add_module(planned.module)
+        validate_module(planned.module, planned.arena_bytes, len(planned.lowered.weights))
+        code = generate_code(planned.module, selector, dumps.add_function)
+        if (
+            arena_limit is None
+            or planned.arena_bytes + code.stack_bytes - stack_bytes <= arena_limit
+        ):
+            require_ram(planned, code.stack_bytes, selector.target, max_ram)
+            return planned, code
+        stack_bytes = code.stack_bytes
 
 
 class _Dumps:
@@ -103,6 +114,11 @@ class _Dumps:
         if self._wanted:
             name = self._names.setdefault(stage, f"{len(self._names):02}-{stage}")
             self.files[name] = self.files.get(name, "") + format(*subject)
+
+    def add_module(self, module: ir.Module) -> None:
+        """It supersedes an earlier module, and the code that was made of that."""
+        self.files = {name: text for name, text in self.files.items() if name.endswith(".graph")}
+        self.add("planned.loops", format_module, module)
 
     def add_function(self, stage: str, function: MachineFunction) -> None:
         self.add(f"{stage}.machine", format_machine_function, function)

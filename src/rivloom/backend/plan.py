@@ -43,11 +43,14 @@ def lifetimes_of(body: ir.Block, buffers: Collection[ir.Buffer]) -> dict[ir.Buff
     return {buffer: range(first[buffer], last[buffer] + 1) for buffer in first if buffer in buffers}
 
 
-def peak_bytes(lifetimes: dict[ir.Buffer, range]) -> int:
-    """The most that is alive at once, which no plan can beat."""
+def peak_of(lifetimes: dict[ir.Buffer, range]) -> list[ir.Buffer]:
+    """The largest set of buffers that are alive at once. No plan can take less than they do."""
     changes = [(life.start, greatest(buffer.bytes)) for buffer, life in lifetimes.items()]
     changes += [(life.stop, -greatest(buffer.bytes)) for buffer, life in lifetimes.items()]
-    return max(accumulate(change for _, change in sorted(changes)), default=0)
+    changes.sort()
+    totals = accumulate(change for _, change in changes)
+    _, (step, _) = max(zip(totals, changes, strict=True), default=(0, (0, 0)))
+    return [buffer for buffer, life in lifetimes.items() if step in life]
 
 
 def plan_arena(lifetimes: dict[ir.Buffer, range]) -> Plan:

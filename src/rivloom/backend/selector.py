@@ -30,7 +30,7 @@ from rivloom.expr import LANE, DType, Expr, const, walk
 from rivloom.expr.dtypes import BOOL, integer
 from rivloom.expr.node import node
 from rivloom.isa.assembler import immediate_steps
-from rivloom.isa.instruction import Kind, Operand
+from rivloom.isa.instruction import Instruction, Kind, Operand
 from rivloom.isa.instruction_set import MissingInstructionError
 from rivloom.isa.registers import VType
 from rivloom.targets import Target
@@ -103,6 +103,8 @@ class Selector:
         self._open: dict[_Key, bool] = {}
         """The searches under way, and whether a rewrite has led back to each."""
         self._failures: list[_Key] = []
+        self.matched: set[Instruction] = set()
+        """Every instruction that could have done something asked of the selector."""
 
     @deep_recursion()
     def cost(self, value: Expr, lanes: int = 0, into: Expr | None = None) -> float:
@@ -248,6 +250,8 @@ class Selector:
                 for bindings in matches(pattern, value):
                     cost = price + self._operands_cost(pattern, bindings, lanes)
                     best = _better(best, Choice(cost, (Match(pattern, bindings),)))
+                    if cost < inf:
+                        self.matched.add(pattern.instruction)
         return best if best.cost < inf else self._rewrite(value, goal, lanes)
 
     def _operands_cost(self, pattern: Pattern, bindings: Bindings, lanes: int) -> float:

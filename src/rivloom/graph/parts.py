@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rivloom.expr import Dim, as_dim, load, loads_in
 from rivloom.graph import ops
@@ -10,8 +10,7 @@ from rivloom.graph.ir import Graph, Node, Value, axes_of
 from rivloom.graph.passes.layout import Layouts
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     whole: Value
     offset: int
     """In elements of `whole`, whose strides it shares."""

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import ceil, inf
+from math import ceil
 
 import numpy as np
 
@@ -41,7 +40,6 @@ from rivloom.kernels.tiles import (
     panel_length,
     tap_loops,
 )
-from rivloom.loops.ir import Buffer
 
 _MOST_ROWS = 8
 _LOOP_CYCLES = 8
@@ -108,8 +106,7 @@ def _estimates(contraction: Contraction, lanes: Lanes) -> dict[int, float]:
     free = lanes.capacity - weights - 2
     panels = ceil(greatest(contraction.columns.stop) / lanes.count)
     return {
-        rows: panels
-        * sum(greatest(r.count) * tile_cycles(r) for r in runs)
+        rows: panels * sum(greatest(r.count) * tile_cycles(r) for r in runs)
         for rows in range(1, min(free, _MOST_ROWS, greatest(width.outputs)) + 1)
         if len(runs := tile_runs(width, rows)) <= MAX_RUNS
     }

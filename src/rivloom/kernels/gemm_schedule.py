@@ -12,7 +12,6 @@ from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.lanes import Lanes, lanes_for
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue
-from rivloom.loops.ir import Buffer
 
 _STEPS_PER_ITERATION = 16
 """Unrolling further gains about 2% and doubles the code."""

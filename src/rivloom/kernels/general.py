@@ -62,7 +62,9 @@ def _concat(problem: Problem, selector: Selector, op: ops.Concat) -> Solution:
             schedules[_write(builder, builder.in_memory(operand), origin)] = None
             kernels.append(builder.kernel())
         origin[op.axis] += operand.shape[op.axis]
-    return Solution("concat", ", ".join(schedules) or "in place", tuple(k for k in kernels if k.body))
+    return Solution(
+        "concat", ", ".join(schedules) or "in place", tuple(k for k in kernels if k.body)
+    )
 
 
 def _pad(builder: KernelBuilder, op: ops.Pad, x: Formula) -> str:

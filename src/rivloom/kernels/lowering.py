@@ -13,6 +13,7 @@ from rivloom.expr.dtypes import I32, INDEX
 from rivloom.graph import ops
 from rivloom.graph.interpreter import compact
 from rivloom.graph.ir import Graph, Model, Node, Value, axes_of
+from rivloom.graph.parts import Part, parts_of
 from rivloom.graph.passes.layout import Layouts, Order
 from rivloom.graph.views import strides_of
 from rivloom.kernels.channelwise import channelwise_kernel
@@ -46,19 +47,29 @@ class Step:
     solution: Solution
     functions: tuple[ir.Function, ...]
     result: ir.Buffer
+    tensor: Tensor
+    """The result, as it lies in that buffer."""
     mark: str
 
-    def layer(self, place: ir.Place, layouts: Layouts) -> Layer:
+    @property
+    def title(self) -> str:
+        """How messages refer to its result."""
+        name, sources = self.node.output.name, self.node.sources
+        return repr(name) if name else f"a result of {sources[0]!r}" if sources else "a copy"
+
+    def layer(self, place: ir.Place) -> Layer:
         """The step as reports see it, once its result has a place."""
+        assert isinstance(self.node.op, ops.Fused)
         value, port = self.node.output, place.port if place.space is ir.Space.OUTPUT else None
+        offset = place.offset + self.tensor.offset * value.dtype.bits // 8
         return Layer(
             self.node.sources,
             self.solution.kind,
             self.solution.schedule,
-            _macs(self.node),
+            self.node.op.macs,
             tuple(function.name for function in self.functions),
             self.mark,
-            Location(value.name, value.type, layouts.strides(value), port, place.offset),
+            Location(value.name, value.type, self.tensor.strides, port, offset),
         )
 
 
@@ -72,31 +83,20 @@ class Lowered:
     steps: tuple[Step, ...]
 
 
-def lower_model(model: Model, layouts: Layouts, selector: Selector) -> Lowered:
+def lower_model(model: Model, layouts: Layouts, selector: Selector, frugal: bool) -> Lowered:
+    """With `frugal`, kernels do without scratch memory where they can."""
     with task("Choosing schedules", sum(1 for _ in model.graph.walk())) as advance:
-        return _Lowering(model, layouts, selector, advance).lower()
-
-
-def _macs(node: Node) -> Dim:
-    """Multiply-accumulates by the direct algorithm, padding included."""
-    match node.op:
-        case ops.Fused(ops.Conv(), (_, weights)):
-            return product((node.output.type.size, *weights.shape[1:]))
-        case ops.Fused(ops.MatMul(), (left, _)):
-            return product((node.output.type.size, left.shape[-1]))
-    return 0
+        return _Lowering(model, layouts, selector, frugal, advance).lower()
 
 
 class _Lowering:
     def __init__(
-        self, model: Model, layouts: Layouts, selector: Selector, advance: Advance
+        self, model: Model, layouts: Layouts, selector: Selector, frugal: bool, advance: Advance
     ) -> None:
-        self._model, self._layouts, self._selector, self._advance = (
-            model,
-            layouts,
-            selector,
-            advance,
-        )
+        self._model, self._layouts, self._selector = model, layouts, selector
+        self._frugal, self._advance = frugal, advance
+        self._parts: dict[Value, Part] = {}
+        self._begun: set[Value] = set()
         self._builder = LoopBuilder()
         self._weights = WeightPool()
         self._all_buffers: list[ir.Buffer] = []
@@ -135,7 +135,11 @@ class _Lowering:
             dtype, array.size, ir.Place(ir.Space.WEIGHTS, self._weights.add(array))
         )
 
+    def _whole_of(self, value: Value) -> Value:
+        return self._parts.get(value, Part(value, 0)).whole
+
     def _buffer_of(self, value: Value) -> ir.Buffer:
+        value = self._whole_of(value)
         if value not in self._buffers and value.data is not None:
             self._buffers[value] = self._constant(value.dtype, value.data)
         if value not in self._buffers:
@@ -154,6 +158,7 @@ class _Lowering:
             builder.emit(ir.Let(dim, cast(value, INDEX)))
 
     def _graph(self, graph: Graph) -> None:
+        self._parts |= parts_of(graph, self._layouts)
         for node in graph.nodes:
             if isinstance(node.op, ops.If):
                 self._if(node, node.op)
@@ -198,7 +203,8 @@ class _Lowering:
 
     def _tensor(self, value: Value, node: Node) -> Tensor:
         if value.data is None:
-            return Tensor(value.type, self._layouts.strides(value), value.type.size)
+            whole, offset = self._parts.get(value, Part(value, 0))
+            return Tensor(value.type, self._layouts.strides(whole), whole.type.size, offset=offset)
         stored = compact(value.data).shape
         strides = zip(stored, strides_of(stored, self._constant_order(value, node)), strict=True)
         return Tensor(
@@ -210,22 +216,28 @@ class _Lowering:
         if greatest(node.output.type.size) == 0:
             return
         inputs = tuple(self._tensor(value, node) for value in node.inputs)
-        problem = Problem(node.op, inputs, self._tensor(node.output, node))
+        in_place = frozenset(at for at, value in enumerate(node.inputs) if value in self._parts)
+        output, result = self._tensor(node.output, node), self._buffer_of(node.output)
+        solution, functions = self._solve(Problem(node.op, inputs, output, in_place, self._frugal))
+        layer = f"layer {node.sources[0]!r}" if node.sources else f"an added {solution.kind}"
+        for kernel, function in zip(solution.kernels, functions, strict=True):
+            buffers = tuple(self._argument(node, *item) for item in kernel.parameters.items())
+            whole = self._whole_of(node.output)
+            keeps = (result,) if whole in self._begun else ()
+            self._builder.emit(ir.Call(function, buffers, layer, keeps))
+            self._begun.add(whole)
+        if functions:
+            mark = f".Llayer{len(self._steps)}.done"
+            self._builder.emit(ir.Mark(mark))
+            self._steps.append(Step(node, solution, functions, result, output, mark))
+
+    def _solve(self, problem: Problem) -> tuple[Solution, tuple[ir.Function, ...]]:
         if problem not in self._solutions:
             found = (kernel(problem, self._selector) for kernel in KERNELS)
             solution = next(filter(None, found), None) or general_kernel(problem, self._selector)
-            self._solutions[problem] = (
-                solution,
-                tuple(self._function(solution.kind, k) for k in solution.kernels),
-            )
-        solution, functions = self._solutions[problem]
-        layer = f"layer {node.sources[0]!r}" if node.sources else f"an added {solution.kind}"
-        for kernel, function in zip(solution.kernels, functions, strict=True):
-            buffers = (self._argument(node, *item) for item in kernel.parameters.items())
-            self._builder.emit(ir.Call(function, tuple(buffers), layer))
-        mark = f".Llayer{len(self._steps)}.done"
-        self._builder.emit(ir.Mark(mark))
-        self._steps.append(Step(node, solution, functions, self._buffer_of(node.output), mark))
+            functions = tuple(self._function(solution.kind, each) for each in solution.kernels)
+            self._solutions[problem] = solution, functions
+        return self._solutions[problem]
 
     def _function(self, kind: str, kernel: Kernel) -> ir.Function:
         """Kernels that come out the same are one function."""

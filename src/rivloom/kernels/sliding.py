@@ -9,7 +9,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache
 
-from rivloom.expr import TRUE, Dim, Expr, as_dim, as_index, ceildiv, greatest, least, maximum, minimum
+from rivloom.expr import (
+    TRUE,
+    Dim,
+    Expr,
+    as_dim,
+    as_index,
+    ceildiv,
+    greatest,
+    least,
+    maximum,
+    minimum,
+)
 from rivloom.graph.ops import Window
 
 

@@ -142,6 +142,8 @@ class Call:
     buffers: tuple[Buffer, ...]
     layer: str
     """How messages and comments refer to the layer that it computes."""
+    keeps: tuple[Buffer, ...] = ()
+    """Buffers of which it writes a part, beside what earlier calls have written."""
 
 
 @dataclass(frozen=True)

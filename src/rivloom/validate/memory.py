@@ -114,6 +114,7 @@ class _Replay:
 
     def _call(self, call: ir.Call, intact: Intact) -> None:
         """Writes come first, and everything must outlast them: a kernel works on all at once."""
+        self._read(call.keeps, intact, call.layer)
         for actual, formal in zip(call.buffers, call.function.buffers, strict=True):
             if formal.writable and (span := self._spans.get(actual)):
                 first = last = bisect_left(intact, (span[1],))

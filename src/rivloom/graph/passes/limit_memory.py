@@ -68,7 +68,9 @@ class _Lives:
         freed = [0] * len(made)
         for value in graph.producers:
             freed[self._last[value]] += self._bytes(value)
-        self._before = list(accumulate((a - b for a, b in zip(made, freed, strict=True)), initial=0))
+        self._before = list(
+            accumulate((a - b for a, b in zip(made, freed, strict=True)), initial=0)
+        )
         self._during = [before + new for before, new in zip(self._before, made, strict=False)]
 
     def _bytes(self, value: Value) -> int:
