@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -41,6 +41,10 @@ class Alias:
 
     spelling: str
     meaning: str
+    """One instruction, or several with `;` between them."""
+    needs: frozenset[str] = frozenset()
+    printed: bool = True
+    """Whether the disassembler prefers it to the instruction's own name."""
 
 
 @dataclass(eq=False)
@@ -61,9 +65,18 @@ def built_in_description(*more: tuple[str, str]) -> Description:
     return read_description([*ours, *more])
 
 
-def read_description(files: Sequence[tuple[str, str]]) -> Description:
-    """Read files, each a name and a text. One may use the tables and helpers of those before."""
-    reader = _Reader(Description("".join(text for _, text in files)))
+def _refuse(fault: DescriptionError) -> None:
+    raise fault from None
+
+
+def read_description(
+    files: Sequence[tuple[str, str]], report: Callable[[DescriptionError], None] = _refuse
+) -> Description:
+    """Read files, each a name and a text. One may use the tables and helpers of those before.
+
+    If `report` returns, the reading goes on without the faulty statement.
+    """
+    reader = _Reader(Description("".join(text for _, text in files)), report)
     for name, text in files:
         reader.read(name, text)
     return reader.description
@@ -74,8 +87,11 @@ def _words(text: str) -> frozenset[str]:
 
 
 class _Reader:
-    def __init__(self, description: Description) -> None:
+    def __init__(
+        self, description: Description, report: Callable[[DescriptionError], None]
+    ) -> None:
         self.description = description
+        self._report = report
         self._file = ""
         self._extension = frozenset[str]()
         self._tables: dict[str, list[Row]] = {}
@@ -86,12 +102,13 @@ class _Reader:
         try:
             statements = ast.parse(text).body
         except SyntaxError as error:
-            raise DescriptionError(f"{file}:{error.lineno}: {error.msg}") from None
+            self._report(DescriptionError(f"{file}:{error.lineno or 1}: {error.msg}"))
+            return
         for statement in statements:
             try:
                 self._statement(statement)
             except ValueError as error:
-                raise DescriptionError(f"{file}:{statement.lineno}: {error}") from None
+                self._report(DescriptionError(f"{file}:{statement.lineno}: {error}"))
 
     def _statement(self, statement: ast.stmt) -> None:
         match statement:
@@ -102,8 +119,8 @@ class _Reader:
                     raise ValueError(f"format_version {version!r} needs a newer Rivloom")
             case ast.Expr(ast.Call(ast.Name("extension"), [name], keywords)):
                 self._declare(_text(name, {}), {k.arg or "": k.value for k in keywords})
-            case ast.Expr(ast.Call(ast.Name("alias"), [spelling, meaning], [])):
-                self.description.aliases.append(Alias(_text(spelling, {}), _text(meaning, {})))
+            case ast.Expr(ast.Call(ast.Name("alias"), [spelling, meaning], keywords)):
+                self._alias(spelling, meaning, {k.arg or "": k.value for k in keywords})
             case ast.Assign([ast.Name(name)], rows):
                 self._tables[name] = self._rows(rows)
             case ast.FunctionDef(decorator_list=[]):
@@ -121,6 +138,18 @@ class _Reader:
         extensions = self.description.extensions
         extensions[name.lower()] = extensions.get(name.lower(), frozenset()) | implied
         self._extension = _words(name)
+
+    def _alias(self, spelling: ast.expr, meaning: ast.expr, options: Row) -> None:
+        for name in options.keys() - {"each", "needs", "printed"}:
+            raise ValueError(f"alias takes no {name!r}")
+        for cells in self._rows(options.pop("each")) if "each" in options else [{}]:
+            row = _joined({"needs": ast.Constant(""), "printed": ast.Constant(True)}, options)
+            row = _joined(row, cells)
+            texts = _text(spelling, row), _text(meaning, row)
+            for name in set(_PLACEHOLDER.findall(texts[1])) - set(_PLACEHOLDER.findall(texts[0])):
+                raise ValueError(f"{name} is in the alias's meaning, but not in its spelling")
+            needs = _words(_text(row["needs"], row))
+            self.description.aliases.append(Alias(*texts, needs, _flag(row, "printed")))
 
     def _rows(self, table: ast.expr) -> list[Row]:
         """Tables join with `+`, and `*` pairs every row of one with every row of the other."""
