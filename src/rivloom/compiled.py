@@ -37,6 +37,26 @@ class Location:
 
 
 @dataclass(frozen=True)
+class Argument:
+    """Memory that a kernel is given for one call."""
+
+    space: str
+    """`weights`, `arena`, `input` or `output`."""
+    port: int
+    """Which input or output."""
+    offset: int
+    bytes: Dim
+    writable: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    """The label of the function."""
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
 class Layer:
     """One fused group of the model's nodes."""
 
@@ -47,11 +67,15 @@ class Layer:
     schedule: str
     """A few words on how its kernel is organised."""
     macs: Dim
-    kernels: tuple[str, ...]
-    """The labels of the functions that it calls."""
+    calls: tuple[Call, ...]
+    """In the order in which they happen."""
     done: str
     """The label that the entry point passes each time the layer has finished."""
     result: Location
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(call.kernel for call in self.calls)
 
 
 @dataclass(frozen=True)

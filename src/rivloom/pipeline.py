@@ -73,7 +73,7 @@ def compile_model(
         arena_bytes=planned.arena_bytes,
         peak_live_bytes=planned.peak_live_bytes,
         stack_bytes=code.stack_bytes,
-        layers=tuple(step.layer(module.places[step.result]) for step in lowered.steps),
+        layers=tuple(step.layer(module.places) for step in lowered.steps),
         custom_instructions=custom_uses(selector, code.assembly),
         dumps=dumps.files,
     )

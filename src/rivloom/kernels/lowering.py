@@ -3,11 +3,11 @@ calls them on the model's tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rivloom.backend.selector import Selector
-from rivloom.compiled import Layer, Location
+from rivloom.compiled import Argument, Call, Layer, Location
 from rivloom.expr import Array, Dim, DType, Expr, cast, greatest, least, load, product
 from rivloom.expr.dtypes import I32, INDEX
 from rivloom.graph import ops
@@ -45,7 +45,7 @@ class Step:
 
     node: Node
     solution: Solution
-    functions: tuple[ir.Function, ...]
+    calls: tuple[ir.Call, ...]
     result: ir.Buffer
     tensor: Tensor
     """The result, as it lies in that buffer."""
@@ -57,9 +57,10 @@ class Step:
         name, sources = self.node.output.name, self.node.sources
         return repr(name) if name else f"a result of {sources[0]!r}" if sources else "a copy"
 
-    def layer(self, place: ir.Place) -> Layer:
-        """The step as reports see it, once its result has a place."""
+    def layer(self, places: Mapping[ir.Buffer, ir.Place]) -> Layer:
+        """The step as reports see it, once its buffers have places."""
         assert isinstance(self.node.op, ops.Fused)
+        place = places[self.result]
         value, port = self.node.output, place.port if place.space is ir.Space.OUTPUT else None
         offset = place.offset + self.tensor.offset * value.dtype.bits // 8
         return Layer(
@@ -67,7 +68,7 @@ class Step:
             self.solution.kind,
             self.solution.schedule,
             self.node.op.macs,
-            tuple(function.name for function in self.functions),
+            tuple(_reported(call, places) for call in self.calls),
             self.mark,
             Location(value.name, value.type, self.tensor.strides, port, offset),
         )
@@ -87,6 +88,15 @@ def lower_model(model: Model, layouts: Layouts, selector: Selector, frugal: bool
     """With `frugal`, kernels do without scratch memory where they can."""
     with task("Choosing schedules", sum(1 for _ in model.graph.walk())) as advance:
         return _Lowering(model, layouts, selector, frugal, advance).lower()
+
+
+def _reported(call: ir.Call, places: Mapping[ir.Buffer, ir.Place]) -> Call:
+    given = zip(call.function.buffers, (places[buffer] for buffer in call.buffers), strict=True)
+    arguments = (
+        Argument(place.space.value, place.port, place.offset, formal.bytes, formal.writable)
+        for formal, place in given
+    )
+    return Call(call.function.name, tuple(arguments))
 
 
 class _Lowering:
@@ -220,16 +230,18 @@ class _Lowering:
         output, result = self._tensor(node.output, node), self._buffer_of(node.output)
         solution, functions = self._solve(Problem(node.op, inputs, output, in_place, self._frugal))
         layer = f"layer {node.sources[0]!r}" if node.sources else f"an added {solution.kind}"
+        calls = []
         for kernel, function in zip(solution.kernels, functions, strict=True):
             buffers = tuple(self._argument(node, *item) for item in kernel.parameters.items())
             whole = self._whole_of(node.output)
             keeps = (result,) if whole in self._begun else ()
-            self._builder.emit(ir.Call(function, buffers, layer, keeps))
+            calls.append(ir.Call(function, buffers, layer, keeps))
+            self._builder.emit(calls[-1])
             self._begun.add(whole)
         if functions:
             mark = f".Llayer{len(self._steps)}.done"
             self._builder.emit(ir.Mark(mark))
-            self._steps.append(Step(node, solution, functions, result, output, mark))
+            self._steps.append(Step(node, solution, tuple(calls), result, output, mark))
 
     def _solve(self, problem: Problem) -> tuple[Solution, tuple[ir.Function, ...]]:
         if problem not in self._solutions:

@@ -88,4 +88,13 @@ def _layer(
             result.output,
             result.offset,
         ),
+        calls=tuple(_call(call, names, symbols) for call in layer.calls),
     )
+
+
+def _call(call: compilation.Call, names: Names, symbols: Symbols) -> report.Call:
+    arguments = (
+        report.Argument(at.space, at.port, at.offset, formula(at.bytes, symbols), at.writable)
+        for at in call.arguments
+    )
+    return report.Call(names.symbol(call.kernel), tuple(arguments))

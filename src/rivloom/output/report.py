@@ -78,6 +78,21 @@ class Location(Tensor):
 
 
 @dataclass(frozen=True)
+class Argument:
+    space: str
+    port: int
+    offset: int
+    bytes: Formula
+    writable: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
 class Layer:
     name: str
     nodes: tuple[str, ...]
@@ -90,6 +105,7 @@ class Layer:
     done: int
     """Where the entry point is once the layer has finished, in bytes from its start."""
     result: Location
+    calls: tuple[Call, ...] = ()
 
 
 @dataclass(frozen=True)

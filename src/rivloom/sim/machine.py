@@ -9,20 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from rivloom.errors import CheckError, Error
+from rivloom.errors import CheckError
 from rivloom.expr import Array
 from rivloom.isa.disassembler import decode, size_of
 from rivloom.isa.registers import CSRS
 from rivloom.sim import structures
+from rivloom.sim.address_space import AddressSpace, Mapping
 from rivloom.sim.build import core_library
 from rivloom.sim.predecode import IllegalInstructionError, predecode
-from rivloom.sim.structures import MODE_VILL, TICKS, Hierarchy, Operation, Region, Registers, Stop
+from rivloom.sim.structures import (
+    MODE_VILL,
+    TICKS,
+    AddressMap,
+    Hierarchy,
+    Operation,
+    Registers,
+    Stop,
+)
 from rivloom.targets import Memory, Target
+from rivloom.targets.model import MAX_CACHES
 
-_NO_LIMIT = (1 << 64) - 1
+NO_LIMIT = (1 << 64) - 1
 _SLICE = 1 << 24  # instructions between returns to Python, so that Ctrl-C is heard
 _TRAPS = {
-    Stop.BAD_FETCH: "there is no code here",
     Stop.BAD_LOAD: "it loads from {fault:#x}, where there is no memory",
     Stop.BAD_STORE: "it stores to {fault:#x}, where there is no writable memory",
     Stop.BAD_CSR: "CSR {fault:#x} does not allow this access",
@@ -32,6 +41,10 @@ _TRAPS = {
 class TrapError(CheckError):
     """The simulated program did something illegal."""
 
+    def __init__(self, message: str, address: int | None = None, stop: Stop | None = None) -> None:
+        super().__init__(message)
+        self.address, self.stop = address, stop
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -40,13 +53,6 @@ class Traffic:
     accesses: int
     misses: int
     bytes: int
-
-
-@dataclass(frozen=True)
-class _Mapping:
-    address: int
-    content: Array
-    slots: Array | None
 
 
 class Machine:
@@ -59,7 +65,6 @@ class Machine:
         hart_size, self._line_size, *sizes = (ctypes.c_uint64 * 6).in_dll(self._library, "sizes")
         assert sizes == [ctypes.sizeof(mirror) for mirror in structures.MIRRORED]
         self._hart = (ctypes.c_uint64 * (hart_size // 8))()
-        self._mappings: list[_Mapping] = []
         self._operations: list[tuple[str, Operation]] = []
         self._lines: list[Array] = []
         self.exact_floats = False
@@ -71,6 +76,8 @@ class Machine:
         self.registers.mode = MODE_VILL
         self.registers.issue_width = target.core.issue_width
         self.registers.mispredict_penalty = target.core.mispredict_penalty
+        self._library.map_of.restype = ctypes.POINTER(AddressMap)
+        self.space = AddressSpace(self._library.map_of(self._hart).contents, target)
         self._library.hierarchy_of.restype = ctypes.POINTER(Hierarchy)
         self._levels = self._build_hierarchy(self._library.hierarchy_of(self._hart).contents)
 
@@ -101,47 +108,46 @@ class Machine:
         self, address: int, content: Array, *, writable: bool = True, executable: bool = False
     ) -> None:
         """Put `content`, an array of bytes, at `address`. The machine works on that very array."""
-        spans = self.target.address_map
-        inside = (at for at, span in enumerate(spans.values()) if address in span)
-        memory = next(inside, list(spans).index(self.target.home_of("data")))
-        assert content.dtype == np.uint8 and content.flags.c_contiguous
-        assert content.flags.writeable or not writable
-        slots = np.zeros((len(content) // 2 + 1, 2), np.uint64) if executable else None
-        self._mappings.append(_Mapping(address, content, slots))
-        self.exact_floats |= executable and _may_read_flags(content)
-        slots_at = None if slots is None else slots.ctypes.data
-        region = Region(address, len(content), content.ctypes.data, slots_at, writable, memory)
-        if not self._library.add_region(self._hart, ctypes.byref(region)) & 1:
-            raise Error("the program has more segments than the simulator can map")
+        memory = self.target.memory_at(address) or self.target.home_of("data")
+        mapping = Mapping(address, content, memory, writable, executable)
+        self.space.arrange([*self.space.mappings, mapping])
+        if executable:
+            self.expect_code(content)
+
+    def expect_code(self, code: Array) -> None:
+        """Floats take the slow, exact path in a program that could see the difference."""
+        self.exact_floats |= _may_read_flags(code)
+
+    def forget_code(self) -> None:
+        """Make changed code visible, as `fence.i` does."""
+        self._library.forget_code(self._hart, None)
 
     def memory(self, address: int, size: int) -> Array:
         """The bytes at `address`, to read or to write."""
-        mapping = self._mapping_at(address, size)
-        return mapping.content[address - mapping.address :][:size]
-
-    def _mapping_at(self, address: int, size: int) -> _Mapping:
-        for mapping in self._mappings:
-            if mapping.address <= address <= mapping.address + len(mapping.content) - size:
-                return mapping
-        raise TrapError(f"there are no {size} bytes of memory at {address:#x}")
+        if (content := self.space.bytes_at(address, size)) is None:
+            raise TrapError(f"there are no {size} bytes of memory at {address:#x}")
+        return content
 
     def break_at(self, address: int) -> None:
         """Make `run` return each time the instruction at `address` is about to execute."""
-        mapping = self._mapping_at(address, 2)
-        assert mapping.slots is not None
-        mapping.slots[(address - mapping.address) // 2] = (0, 1)
+        if (code := self.space.code_at(address)) is None:
+            raise TrapError(f"there is no code at {address:#x}")
+        code.slots[(address - code.addresses.start) // 2] = (0, 1)
 
-    def run(self, limit: int = _NO_LIMIT) -> Stop:
-        """Run from `registers.pc` to a breakpoint, past an `ecall` or `ebreak`, or until `limit`
-        instructions have retired in all. Anything illegal raises `TrapError`."""
+    def run(self, limit: int = NO_LIMIT) -> Stop:
+        """Run from `registers.pc` to a breakpoint, past an `ecall`, an `ebreak` or a watched store,
+        or until `limit` instructions have retired in all. Anything illegal raises `TrapError`."""
         registers, start = self.registers, self.registers.instructions
         while True:
             resuming = self._at_breakpoint and registers.instructions == start
             pause = ctypes.c_uint64(min(limit, registers.instructions + _SLICE))
             stop = Stop(self._library.run(self._hart, pause, resuming))
-            if stop in _TRAPS:
-                raise self._trap(_TRAPS[stop].format(fault=registers.fault))
-            if stop is Stop.DECODE:
+            if stop is Stop.BAD_FETCH:
+                if not self.space.open_code(registers.pc):
+                    raise self._lost()
+            elif stop in _TRAPS:
+                raise self._trap(_TRAPS[stop].format(fault=registers.fault), stop)
+            elif stop is Stop.DECODE:
                 self._decode()
             elif stop is not Stop.LIMIT or registers.instructions >= limit:
                 self._at_breakpoint = stop is Stop.BREAKPOINT
@@ -152,18 +158,32 @@ class Machine:
         try:
             operation = predecode(decoded, self.registers.mode, self.target, not self.exact_floats)
         except IllegalInstructionError as error:
-            raise self._trap(f"illegal instruction: {error}") from None
+            raise self._trap(f"illegal instruction: {error}", Stop.DECODE) from None
+        if str(decoded.instruction) == "fence.i":  # it acts on the simulator, not on the hart
+            operation.body = ctypes.cast(self._library.forget_code, ctypes.c_void_p)
         self._operations.append((str(decoded.instruction), operation))
         self._library.add_operation(self._hart, ctypes.byref(operation))
 
-    def _trap(self, cause: str) -> TrapError:
+    def instruction_at(self, address: int) -> str:
+        """The address, and what it holds if it is in memory: `0x80000010 (lw a0, 0(a1))`."""
+        first = self.space.bytes_at(address, 1)
+        word = None if first is None else self.space.bytes_at(address, size_of(int(first[0])))
+        if word is None:
+            return f"{address:#x}"
+        decoded = decode(int.from_bytes(word, "little"), self.target.instruction_set)
+        return f"{address:#x} ({decoded})"
+
+    def _trap(self, cause: str, stop: Stop) -> TrapError:
         pc = self.registers.pc
-        try:
-            word = self.memory(pc, size_of(int(self.memory(pc, 1)[0])))
-            text = f" ({decode(int.from_bytes(word, 'little'), self.target.instruction_set)})"
-        except TrapError:
-            text = ""
-        return TrapError(f"the program trapped at {pc:#x}{text}: {cause}")
+        return TrapError(f"the program trapped at {self.instruction_at(pc)}: {cause}", pc, stop)
+
+    def _lost(self) -> TrapError:
+        """The instruction to blame is the one that led here."""
+        pc, previous = self.registers.pc, self.registers.previous_pc
+        message = f"the program trapped at {pc:#x}: there is no code here"
+        if not self.registers.instructions:
+            return TrapError(message, pc)
+        return TrapError(f"{message}. It came from {self.instruction_at(previous)}", previous)
 
     def instruction_mix(self) -> Counter[str]:
         """How many times each mnemonic has executed."""
@@ -173,7 +193,14 @@ class Machine:
         return mix
 
     def traffic(self) -> dict[str, Traffic]:
-        return {n: Traffic(at.accesses, at.misses, at.bytes) for n, at in self._levels.items()}
+        """Of the caches, from the core outwards, and then of the memories."""
+        names = sorted(self._levels, key=lambda n: self.target.memory[n].level or MAX_CACHES + 1)
+        levels = {name: self._levels[name] for name in names}
+        return {name: Traffic(at.accesses, at.misses, at.bytes) for name, at in levels.items()}
+
+    def stalls(self) -> dict[str, int]:
+        """The cycles in which nothing issued while `registers.counting` was set, by cause."""
+        return dict(zip(structures.STALL_CAUSES, self.registers.stalls, strict=True))
 
 
 def _aligned_zeros(size: int) -> Array:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from ctypes import Structure, c_double, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_double, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
 from rivloom.targets.model import MAX_CACHES, MAX_MEMORIES
 
 TICKS = 64
+MAX_REGIONS = 1024
+MAX_WINDOWS = 256
+STALL_CAUSES = ("dependency", "pipe", "memory", "branch", "writeback")
 MODE_VILL = 0x100
 MODE_VECTOR = 0x1FF
 MODE_FRM_SHIFT = 9
@@ -22,10 +25,11 @@ class Stop(IntEnum):
     LIMIT = 3
     ECALL = 4
     EBREAK = 5
-    BAD_FETCH = 6
-    BAD_LOAD = 7
-    BAD_STORE = 8
-    BAD_CSR = 9
+    WATCHED = 6
+    BAD_FETCH = 7
+    BAD_LOAD = 8
+    BAD_STORE = 9
+    BAD_CSR = 10
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -33,8 +37,18 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 
 
 class Region(Structure):
+    _fields_ = _fields((c_uint64, "base size"), (c_void_p, "bytes"), (c_uint32, "writable memory"))
+
+
+class Window(Structure):
+    _fields_ = _fields((c_uint64, "base size readable"), (c_void_p, "bytes slots tallies"))
+
+
+class AddressMap(Structure):
     _fields_ = _fields(
-        (c_uint64, "base size"), (c_void_p, "bytes slots"), (c_uint32, "writable memory")
+        (c_uint32, "region_count window_count"),
+        (Region * MAX_REGIONS, "regions"),
+        (Window * MAX_WINDOWS, "windows"),
     )
 
 
@@ -54,8 +68,10 @@ class Registers(Structure):
         (c_int64 * 32, "x"),
         (c_uint64 * 32, "f"),
         (c_void_p, "v"),
-        (c_uint64, "pc cycle instructions fault"),
-        (c_uint32, "word mode vl vlenb elen vxrm vxsat issue_width mispredict_penalty"),
+        (c_uint64, "pc cycle instructions fault previous_pc watched watched_size watched_stores"),
+        (c_uint64 * len(STALL_CAUSES), "stalls"),
+        (POINTER(Operation), "retired"),
+        (c_uint32, "counting word mode vl vlenb elen vxrm vxsat issue_width mispredict_penalty"),
         (c_uint8, "rounding flags"),
     )
 
@@ -77,5 +93,5 @@ class Hierarchy(Structure):
     )
 
 
-MIRRORED = (Registers, Region, Operation, Hierarchy)
+MIRRORED = (Registers, AddressMap, Operation, Hierarchy)
 """In the order of the core's `sizes`, after the two that the host only allocates."""

@@ -99,6 +99,8 @@ class Memory(Table):
     bandwidth: Rate = Field(gt=0)
     base: int | None = Field(None, ge=0)
     holds: tuple[Content, ...] | None = None
+    word: Bytes | None = None
+    """The width of a line of its `$readmemh` image, if that is not XLEN."""
     level: int | None = Field(None, ge=1, le=MAX_CACHES)
     ways: int | None = Field(None, ge=1)
     line: Bytes | None = None
@@ -108,8 +110,12 @@ class Memory(Table):
         if self.level is None:
             if self.base is None:
                 raise ValueError("a memory needs a base address; a cache, a level, ways and line")
+            if self.word is not None and not (_is_power_of_two(self.word) and self.word <= 1024):
+                raise ValueError("word must be a power of two, from 1 B to 1 KiB")
         elif self.ways is None or self.line is None or self.base is not None or self.holds:
             raise ValueError("a cache needs ways and line, and has neither base nor holds")
+        elif self.word is not None:
+            raise ValueError("a cache has no image, and so no word")
         elif not _is_power_of_two(self.line) or self.size % (self.ways * self.line):
             raise ValueError(
                 "a cache's line must be a power of two, and ways x line divide its size"
@@ -210,6 +216,9 @@ class Target(Table):
     def home_of(self, content: Content) -> str:
         """The name of the memory that holds the code, the weights or the data."""
         return next(name for name, memory in self.memory.items() if content in (memory.holds or ()))
+
+    def memory_at(self, address: int) -> str | None:
+        return next((name for name, span in self.address_map.items() if address in span), None)
 
     def __hash__(self) -> int:
         return hash((self.name, self.isa, self.vlen))

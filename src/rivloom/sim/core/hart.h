@@ -14,7 +14,8 @@
 #endif
 
 enum {
-    MAX_REGIONS = 16,
+    MAX_REGIONS = 1024,
+    MAX_WINDOWS = 256,
     MAX_PIPES = 16, // pipe 0 stands for none
     MAX_OPERANDS = 6,
     MAX_SOURCES = 44,      // more than any operation has, so that zeros always follow
@@ -34,11 +35,22 @@ typedef enum {
     STOP_LIMIT,
     STOP_ECALL,
     STOP_EBREAK,
-    STOP_BAD_FETCH,
+    STOP_WATCHED,   // a store has reached Registers.watched
+    STOP_BAD_FETCH, // this and those after it leave the instruction unfinished
     STOP_BAD_LOAD,
     STOP_BAD_STORE,
     STOP_BAD_CSR,
 } Stop;
+
+// What an instruction waited for longest, in cycles when nothing issued.
+typedef enum {
+    STALL_DEPENDENCY,
+    STALL_PIPE,
+    STALL_MEMORY,
+    STALL_BRANCH,
+    STALL_WRITEBACK,
+    STALL_CAUSES,
+} Stall;
 
 typedef struct Hart Hart;
 typedef struct Operation Operation;
@@ -48,14 +60,35 @@ typedef struct {
     uint64_t breakpoint;
 } Slot;
 
-// Addresses that exist. Any access outside every region traps.
+typedef struct {
+    uint64_t instructions, cycles;
+} Tally;
+
+// A stretch of executable memory. The host opens one wherever the program goes, so that memory
+// which could hold code, and does not, costs nothing.
+typedef struct {
+    uint64_t base, size;
+    uint64_t readable; // its last instruction may end beyond `size`
+    const uint8_t *bytes;
+    Slot *slots; // one for every two bytes, as with the tallies
+    Tally *tallies;
+} Window;
+
+// Addresses that exist. Any load or store outside every region traps.
 typedef struct {
     uint64_t base, size;
     uint8_t *bytes;
-    Slot *slots; // one for every two bytes, if the region is executable
     uint32_t writable;
     uint32_t memory; // which of the target's memories it lies in
 } Region;
+
+// The host rewrites this between runs. It empties the regions that it no longer uses, because
+// operations still point to them.
+typedef struct {
+    uint32_t region_count, window_count;
+    Region regions[MAX_REGIONS];
+    Window windows[MAX_WINDOWS];
+} AddressMap;
 
 // An instruction word, decoded by the host for one mode.
 struct Operation {
@@ -86,6 +119,12 @@ typedef struct {
     uint8_t *v;
     uint64_t pc, cycle, instructions;
     uint64_t fault; // the address or CSR behind the last stop
+    uint64_t previous_pc;
+    uint64_t watched, watched_size; // up to eight bytes
+    uint64_t watched_stores;        // a bit for each of them that has been written
+    uint64_t stalls[STALL_CAUSES];
+    const Operation *retired;
+    uint32_t counting; // whether to keep the stalls, the tallies and `retired`, which takes time
     uint32_t word, mode, vl, vlenb, elen, vxrm, vxsat;
     uint32_t issue_width, mispredict_penalty;
     FloatStatus status;
@@ -101,13 +140,14 @@ struct Hart {
     uint64_t last_writeback; // results are written in program order
     uint64_t ready[SCOREBOARD_SIZE];
     Pipe pipes[MAX_PIPES];
+    uint64_t refilled;                      // when the last mispredicted branch stops costing time
+    bool waits_for_memory[SCOREBOARD_SIZE]; // kept while counting
     uint32_t history;
     uint8_t predictor[PREDICTOR_ENTRIES];
 
-    uint32_t region_count;
-    Region regions[MAX_REGIONS];
     uint8_t sink[8]; // takes an access that trapped
     MemorySystem memory;
+    AddressMap map;
     Operation *buckets[OPERATION_BUCKETS];
 };
 
@@ -116,22 +156,35 @@ static inline bool region_holds(const Region *region, uint64_t address, uint64_t
 }
 
 static NOINLINE const Region *find_region(const Hart *hart, uint64_t address, uint64_t size) {
-    for (uint32_t i = 0; i < hart->region_count; i++)
-        if (region_holds(&hart->regions[i], address, size)) return &hart->regions[i];
+    const Region *regions = hart->map.regions;
+    for (uint32_t i = 0; i < hart->map.region_count; i++)
+        if (region_holds(&regions[i], address, size)) return &regions[i];
     return 0;
+}
+
+static inline bool is_watched(const Hart *hart, uint64_t address, uint64_t size) {
+    return address < hart->r.watched + hart->r.watched_size && hart->r.watched < address + size;
+}
+
+static inline void note_watched_store(Hart *hart, uint64_t address, uint64_t size) {
+    PLAIN_LOOP
+    for (uint64_t i = 0; i < hart->r.watched_size; i++)
+        hart->r.watched_stores |= (hart->r.watched + i - address < size) << i;
+    if (!hart->stop) hart->stop = STOP_WATCHED;
 }
 
 // The host's copy of some simulated bytes, with the access timed. Null if it traps.
 static NOINLINE uint8_t *access(Hart *hart, Operation *op, UWord address, uint64_t size,
                                 bool write) {
     const Region *region = op->region;
-    if (!region || !region_holds(region, address, size))
+    if (!region || !region_holds(region, address, size) || (write && !region->writable))
         op->region = region = find_region(hart, address, size);
     if (!region || (write && !region->writable)) {
-        if (!hart->stop) hart->r.fault = address;
+        if (hart->stop < STOP_BAD_FETCH) hart->r.fault = address;
         hart->stop = write ? STOP_BAD_STORE : STOP_BAD_LOAD;
         return 0;
     }
+    if (RARELY(write && is_watched(hart, address, size))) note_watched_store(hart, address, size);
     time_access(&hart->memory, region->memory, address, size, write, hart->r.cycle);
     return region->bytes + (address - region->base);
 }
@@ -140,7 +193,8 @@ static NOINLINE uint8_t *access(Hart *hart, Operation *op, UWord address, uint64
 static INLINE uint8_t *access_element(Hart *hart, Operation *op, UWord address, int size,
                                       bool write) {
     const Region *region = op->region;
-    if (RARELY(!region || !region_holds(region, address, size) || (write && !region->writable) ||
+    if (RARELY(!region || !region_holds(region, address, size) ||
+               (write && (!region->writable || is_watched(hart, address, size))) ||
                !time_hit(&hart->memory, address, size, write, hart->r.cycle))) {
         uint8_t *bytes = access(hart, op, address, size, write);
         return bytes ? bytes : hart->sink;

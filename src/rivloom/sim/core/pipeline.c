@@ -10,12 +10,12 @@ static inline bool suits(const Operation *op, uint32_t mode) {
 }
 
 // The slow path of fetch: finds the operation at pc, or stops so that the host can decode it.
-static NOINLINE Operation *fetch(Hart *hart, const Region *code, bool resuming) {
+static NOINLINE Operation *fetch(Hart *hart, const Window *code, bool resuming) {
     uint64_t offset = hart->r.pc - code->base;
     Slot *slot = &code->slots[offset / 2];
     uint64_t size = (code->bytes[offset] & 3) == 3 ? 4 : 2;
     if (slot->breakpoint && !resuming) return hart->stop = STOP_BREAKPOINT, (Operation *)0;
-    if (offset + size > code->size) return hart->stop = STOP_BAD_FETCH, (Operation *)0;
+    if (offset + size > code->readable) return hart->stop = STOP_BAD_FETCH, (Operation *)0;
     hart->r.word = 0;
     for (uint64_t i = 0; i < size; i++)
         hart->r.word |= (uint32_t)code->bytes[offset + i] << 8 * i;
@@ -39,12 +39,16 @@ static inline uint64_t sources_ready(const Hart *hart, const Operation *op) {
     return cycle;
 }
 
+// The tick from which `op`'s pipe can take it.
+static inline uint64_t pipe_free(const Hart *hart, const Operation *op) {
+    const Pipe *pipe = &hart->pipes[op->pipe];
+    return pipe->free + (pipe->unit == op->unit ? 0 : op->turnaround);
+}
+
 // Takes `op`'s pipe at the first chance from `cycle` on, and returns when that is.
 static inline uint64_t take_pipe(Hart *hart, const Operation *op, uint64_t cycle) {
-    Pipe *pipe = &hart->pipes[op->pipe];
-    uint64_t free = pipe->free + (pipe->unit == op->unit ? 0 : op->turnaround);
-    uint64_t start = later(free, cycle * TICKS);
-    *pipe = (Pipe){start + op->occupancy, op->unit};
+    uint64_t start = later(pipe_free(hart, op), cycle * TICKS);
+    hart->pipes[op->pipe] = (Pipe){start + op->occupancy, op->unit};
     return start / TICKS;
 }
 
@@ -83,31 +87,90 @@ static inline uint64_t follow(Hart *hart, const Operation *op, uint64_t pc) {
     uint64_t next = hart->jumped ? hart->next_pc : pc + op->size;
     hart->jumped = false;
     if (op->is_branch && !predict(hart, pc, next != pc + op->size)) {
-        uint64_t refilled = hart->r.cycle + 1 + hart->r.mispredict_penalty;
-        hart->memory.blocked = later(hart->memory.blocked, refilled);
+        hart->refilled = hart->r.cycle + 1 + hart->r.mispredict_penalty;
+        hart->memory.blocked = later(hart->memory.blocked, hart->refilled);
     }
     return next;
 }
 
+// Of all that `op` must wait for, what comes last. In a tie, the cause that is listed first here.
+static Stall stall_cause(const Hart *hart, const Operation *op) {
+    uint64_t loaded = 0;
+    for (const uint8_t *source = op->sources; *source; source++)
+        if (hart->waits_for_memory[*source]) loaded = later(loaded, hart->ready[*source]);
+    const struct {
+        Stall cause;
+        int64_t until;
+    } waits[] = {
+        {STALL_BRANCH, hart->refilled},
+        {STALL_PIPE, op->pipe ? pipe_free(hart, op) / TICKS : 0},
+        {STALL_MEMORY, later(hart->memory.blocked, loaded)},
+        {STALL_DEPENDENCY, sources_ready(hart, op)},
+        {STALL_WRITEBACK, hart->last_writeback - op->latency},
+    };
+    int last = 0;
+    for (int i = 1; i < STALL_CAUSES; i++)
+        if (waits[i].until > waits[last].until) last = i;
+    return waits[last].cause;
+}
+
+// `issue`, with the cycles since the instruction before charged to this one.
+static inline void issue_and_count(Hart *hart, const Operation *op, Tally *tally) {
+    uint64_t previous = hart->r.cycle;
+    Stall cause = stall_cause(hart, op);
+    issue(hart, op);
+    tally->cycles += hart->r.cycle - previous;
+    hart->r.stalls[cause] += later(hart->r.cycle - previous - 1, 0);
+}
+
+static inline void count_retirement(Hart *hart, const Operation *op, Tally *tally) {
+    tally->instructions++;
+    hart->r.retired = op;
+    PLAIN_LOOP
+    for (int i = 0; i < op->result_count; i++)
+        hart->waits_for_memory[op->first_result + i] = hart->memory.arrival > hart->last_writeback;
+}
+
 // The hot loop. It runs until a stop, until `limit`, or until the program leaves `code`.
-static void run_region(Hart *hart, const Region *code, uint64_t limit, bool resuming) {
+static INLINE void run_window(Hart *hart, const Window *code, uint64_t limit, bool resuming,
+                              bool counting) {
     const Slot *slots = code->slots;
     const uint64_t base = code->base, size = code->size;
     uint64_t pc = hart->r.pc;
     Operation *op = fetch(hart, code, resuming);
     while (op) {
-        issue(hart, op);
+        Tally *tally = &code->tallies[(pc - base) / 2];
+        counting ? issue_and_count(hart, op, tally) : issue(hart, op);
         op->body(hart, op);
         hart->r.x[0] = 0;
         if (RARELY(hart->stop >= STOP_BAD_FETCH)) return;
         write_back(hart, op);
         op->executions++;
+        if (counting) count_retirement(hart, op, tally);
+        uint64_t previous_pc = pc;
         // The constant lets the host look up the next instruction without waiting for this one.
         hart->r.pc = pc = RARELY(!op->is_plain) ? follow(hart, op, pc) : pc + 4;
-        if (RARELY(++hart->r.instructions >= limit || hart->stop || pc - base >= size)) return;
+        if (RARELY(++hart->r.instructions >= limit || hart->stop || pc - base >= size)) {
+            hart->r.previous_pc = previous_pc;
+            return;
+        }
         op = slots[(pc - base) / 2].operation;
         if (RARELY(!op || !suits(op, hart->r.mode))) op = fetch(hart, code, false);
     }
+}
+
+static NOINLINE void run_plainly(Hart *hart, const Window *code, uint64_t limit, bool resuming) {
+    run_window(hart, code, limit, resuming, false);
+}
+
+static NOINLINE void run_counting(Hart *hart, const Window *code, uint64_t limit, bool resuming) {
+    run_window(hart, code, limit, resuming, true);
+}
+
+static const Window *find_window(const AddressMap *map, uint64_t pc) {
+    for (uint32_t i = 0; i < map->window_count; i++)
+        if (pc - map->windows[i].base < map->windows[i].size) return &map->windows[i];
+    return 0;
 }
 
 // Runs until something needs the host, or `limit` instructions have retired in all. With
@@ -115,9 +178,9 @@ static void run_region(Hart *hart, const Region *code, uint64_t limit, bool resu
 EXPORT Stop run(Hart *hart, uint64_t limit, bool resuming) {
     for (hart->stop = STOP_NONE; !hart->stop; resuming = false) {
         if (hart->r.instructions >= limit) return STOP_LIMIT;
-        const Region *code = find_region(hart, hart->r.pc, 2);
-        if (!code || !code->slots) return STOP_BAD_FETCH;
-        run_region(hart, code, limit, resuming);
+        const Window *code = find_window(&hart->map, hart->r.pc);
+        if (!code) return STOP_BAD_FETCH;
+        (hart->r.counting ? run_counting : run_plainly)(hart, code, limit, resuming);
     }
     return hart->stop;
 }
@@ -128,14 +191,18 @@ EXPORT void add_operation(Hart *hart, Operation *op) {
     *bucket = op;
 }
 
-EXPORT bool add_region(Hart *hart, const Region *region) {
-    if (hart->region_count == MAX_REGIONS) return false;
-    hart->regions[hart->region_count++] = *region;
-    return true;
+// Makes fetch read memory afresh. It is also the body of fence.i.
+EXPORT void forget_code(Hart *hart, Operation *op) {
+    const Window *code = hart->map.windows;
+    for (; code < hart->map.windows + hart->map.window_count; code++)
+        for (Slot *slot = code->slots; slot < code->slots + (code->size + 1) / 2; slot++)
+            if (slot->operation) slot->operation = 0;
 }
+
+EXPORT AddressMap *map_of(Hart *hart) { return &hart->map; }
 
 EXPORT Hierarchy *hierarchy_of(Hart *hart) { return &hart->memory.h; }
 
 // The host allocates the hart and the cache lines, and checks its view of the other structures.
-EXPORT const uint64_t sizes[] = {sizeof(Hart),   sizeof(Line),      sizeof(Registers),
-                                 sizeof(Region), sizeof(Operation), sizeof(Hierarchy)};
+EXPORT const uint64_t sizes[] = {sizeof(Hart),       sizeof(Line),      sizeof(Registers),
+                                 sizeof(AddressMap), sizeof(Operation), sizeof(Hierarchy)};
