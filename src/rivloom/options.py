@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 from rivloom.errors import Error
 
@@ -31,3 +32,11 @@ class Bindings:
     """Whole shapes, by the input's name."""
     dims: Mapping[str, int | Range] = field(default_factory=dict)
     """Dimensions by their own name, or as `INPUT:AXIS`."""
+
+    def __post_init__(self) -> None:
+        for name, size in self.dims.items():
+            if not isinstance(size, Integral | Range):
+                raise Error(f"dimension {name!r} takes an int or a rivloom.Range, not {size!r}")
+        for name, shape in self.shapes.items():
+            if not isinstance(shape, Iterable) or not all(isinstance(n, Integral) for n in shape):
+                raise Error(f"the shape of {name!r} must be a sequence of ints, not {shape!r}")

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from rivloom.backend.plan import lifetimes_of, peak_bytes, plan_arena
+from rivloom.backend.plan import lifetimes_of, peak_of, plan_arena
 from rivloom.compiled import ALIGNMENT
 from rivloom.expr import greatest, var
 from rivloom.expr.dtypes import BOOL, F32
@@ -65,14 +65,18 @@ def test_no_buffer_is_overwritten_while_it_is_needed(seed):
         lifetimes = lifetimes_of(body, buffers)
         plan = plan_arena(lifetimes)
         assert all(offset % ALIGNMENT == 0 for offset in plan.offsets.values())
-        assert peak_bytes(lifetimes) <= plan.arena_bytes
+        assert sum(buffer.bytes for buffer in peak_of(lifetimes)) <= plan.arena_bytes
         replay(body, plan, np.empty(plan.arena_bytes, object), rng)
 
 
 def test_a_chain_needs_room_for_its_two_largest_neighbours():
     chain = [ir.Buffer(f"b{at}", F32, size) for at, size in enumerate([160, 320, 160, 480, 16])]
     lifetimes = lifetimes_of(tuple(map(call, chain[1:], chain)), chain)
-    assert plan_arena(lifetimes).arena_bytes == peak_bytes(lifetimes) == 4 * (160 + 480)
+    assert (
+        plan_arena(lifetimes).arena_bytes
+        == sum(buffer.bytes for buffer in peak_of(lifetimes))
+        == 4 * (160 + 480)
+    )
 
 
 def test_a_symbolic_size_gets_room_for_its_largest_value():

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import rivloom
-from rivloom import pipeline
+from rivloom import pipeline, planning
 from rivloom.cli import main
 from rivloom.compiled import Compiled
 from rivloom.expr import LANE, cast, const, fold, var
@@ -320,12 +320,12 @@ def test_a_buffer_that_the_next_round_of_a_loop_needs_is_not_free():
 
 
 def test_the_command_writes_nothing_when_validation_fails(tmp_path, monkeypatch, capfd):
-    plan_arena = pipeline.plan_arena
+    plan_arena = planning.plan_arena
 
     def plan_all_at_zero(lifetimes):
         return replace(plan_arena(lifetimes), offsets=dict.fromkeys(lifetimes, 0))
 
-    monkeypatch.setattr(pipeline, "plan_arena", plan_all_at_zero)
+    monkeypatch.setattr(planning, "plan_arena", plan_all_at_zero)
     monkeypatch.chdir(tmp_path)
     onnx.save(source(), "m.onnx")
     with pytest.raises(SystemExit) as exit:

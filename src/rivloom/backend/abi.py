@@ -52,7 +52,7 @@ def add_frame(function: MachineFunction, idioms: Idioms, saved: Iterable[Registe
     saves: list[Operation] = []
     restores: list[Operation] = []
     for register in saved:
-        offset = function.reserve(idioms.slot_bytes(register, 0))
+        offset = function.reserve(idioms.slot_bytes(register))
         saves += idioms.stack_access(register, offset, _SCRATCH, store=True)
         restores += idioms.stack_access(register, offset, _SCRATCH, store=False)
     function.frame_bytes += -function.frame_bytes % STACK_ALIGNMENT

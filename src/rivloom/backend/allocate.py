@@ -18,42 +18,46 @@ from rivloom.backend.idioms import Idioms
 from rivloom.backend.liveness import Span, live_ranges
 from rivloom.backend.machine import MachineFunction, Operation, Register
 from rivloom.errors import MalformedError
-from rivloom.targets import Target
 
 _LOOP_WEIGHT = 8.0
 """How much more often an instruction is taken to run for each loop around it."""
 
 
-def allocate_registers(function: MachineFunction, target: Target) -> None:
-    idioms = Idioms(target.instruction_set)
+def allocate_registers(function: MachineFunction, file: str, idioms: Idioms) -> None:
+    """Assigns the registers of one file."""
     unspillable: set[Register] = set()
     while True:
-        scan = _Scan(function, unspillable)
+        scan = _Scan(function, file, unspillable)
         if not (spilled := scan.run()):
             break
-        _spill(function, spilled, unspillable, idioms, target.vlen)
+        _spill(function, spilled, unspillable, idioms)
     for register, number in scan.numbers.items():
         register.number = number
     for block in function.blocks:
-        block.operations = [op for op in block.operations if not _copies_to_itself(op)]
+        operations, block.operations = block.operations, []
+        for op in operations:
+            if not op.is_copy or op.writes[0].file != file:
+                block.operations.append(op)
+            elif not _copies_to_itself(op):
+                block.operations += idioms.real_copy(op, function)
 
 
 def _copies_to_itself(op: Operation) -> bool:
-    return op.is_copy and any(op.writes[0].number == source.number for source in op.reads)
+    return any(op.writes[0].number == source.number for source in op.reads)
 
 
 class _Scan:
-    def __init__(self, function: MachineFunction, unspillable: set[Register]) -> None:
+    def __init__(self, function: MachineFunction, file: str, unspillable: set[Register]) -> None:
         self.numbers: dict[Register, int] = {}
         self._name = function.name
-        self._ranges = live_ranges(function)
+        self._ranges = live_ranges(function, file)
         self._taken: dict[tuple[str, int], list[Span]] = defaultdict(list)
         self._owners: dict[tuple[str, int, int], Register] = {}
         self._partners: dict[Register, list[Register]] = defaultdict(list)
         self._turns: dict[tuple[str, int], int] = defaultdict(int)
         self._weights: dict[Register, float] = defaultdict(float)
         for block in function.blocks:
-            for op in block:
+            for op in block if self._ranges else ():
                 self._note(op, _LOOP_WEIGHT**block.depth)
         for register, spans in self._ranges.items():
             length = sum(stop - start for start, stop in spans)
@@ -154,13 +158,9 @@ def _spill(
     spilled: list[Register],
     unspillable: set[Register],
     idioms: Idioms,
-    vlen: int,
 ) -> None:
     """Keep each register in the frame, with a short-lived stand-in at each instruction."""
-    slots = {
-        register: function.reserve(idioms.slot_bytes(register, vlen))
-        for register in sorted(spilled, key=lambda each: each.file == "v")
-    }
+    slots = {register: function.reserve(idioms.slot_bytes(register)) for register in spilled}
 
     def access(stand_in: Register, register: Register, store: bool) -> list[Operation]:
         unspillable.update((stand_in, address := Register("x")))

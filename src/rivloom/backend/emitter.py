@@ -37,7 +37,7 @@ class Emitter:
 
     def __init__(self, selector: Selector, first: Block) -> None:
         self.selector = selector
-        self.idioms = Idioms(selector.target.instruction_set)
+        self.idioms = Idioms(selector.target)
         self.scopes = [Scope(first)]
         self.lanes = 0
         self.length: Register | int = 0
@@ -170,7 +170,8 @@ class Emitter:
         position = match.pattern.result
         source = op.arguments[position]
         if not isinstance(source, Register):
-            result = into or self.new_register(value, goal)
+            written = GOALS[op.instruction.operands[position].kind]
+            result = into or self.new_register(value, written)
         elif self._needs_copy(match, into):
             result = self.new_register(value, goal)
             self.emit(self.idioms.copy(result, source))

@@ -8,7 +8,7 @@ from rivloom.backend.machine import ZERO, MachineFunction, Register
 from rivloom.backend.selector import Selector
 from rivloom.expr import Expr, binary, cast, equal, var
 from rivloom.expr.dtypes import INDEX
-from rivloom.isa.registers import CSRS
+from rivloom.isa.registers import VType
 from rivloom.loops import ir
 
 _PARAMETERS = ("weights", "arena", "state", "input", "output", "dims")
@@ -45,7 +45,9 @@ def lower_entry(module: ir.Module, selector: Selector, uses_vectors: bool) -> Ma
 def _check_vlen(lowering: Lowering, vlen: int) -> None:
     """Tiles, packed weights and spill slots are all sized for one vector length."""
     vlenb, register = var("vlenb"), Register("x")
-    lowering.emitter.emit(lowering.emitter.idioms.op("csrrs", register, CSRS["vlenb"], ZERO))
+    lowering.emitter.emit(
+        lowering.emitter.idioms.op("vsetvli", register, ZERO, VType(8, 0).encode())
+    )
     lowering.addressing.define(vlenb, register)
     lowering.block((ir.If(binary("ne", vlenb, vlen // 8), (ir.Fail(ir.Status.VLEN),)),))
 

@@ -36,13 +36,16 @@ def generate_code(
     observe: Observer = lambda stage, function: None,
 ) -> Code:
     target = selector.target
-    idioms = Idioms(target.instruction_set)
+    idioms = Idioms(target)
 
     def finish(function: MachineFunction) -> MachineFunction:
         verify_machine_function(function)
         observe("selected", function)
+        # Spills of one file need registers of the next, and those of vectors may need a vsetvli.
+        allocate_registers(function, "v", idioms)
         place_vsetvli(function, target)
-        allocate_registers(function, target)
+        allocate_registers(function, "f", idioms)
+        allocate_registers(function, "x", idioms)
         observe("allocated", function)
         schedule_function(function, target)
         return function

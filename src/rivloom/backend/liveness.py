@@ -6,20 +6,59 @@ points, with holes where the register holds nothing that is needed.
 
 from __future__ import annotations
 
-from rivloom.backend.machine import Block, MachineFunction, Register
+from rivloom.backend.machine import Block, MachineFunction, Operation, Register
 
 Span = tuple[int, int]
+Access = tuple[Operation, list[Register], list[Register]]
+"""An instruction with the registers of one file that it reads, and those that it writes."""
 
 
-def live_out(function: MachineFunction) -> dict[Block, set[Register]]:
+def live_ranges(function: MachineFunction, file: str) -> dict[Register, list[Span]]:
+    """The ranges of one file's registers, in an order that depends on nothing but the function."""
+    accesses = {
+        block: [
+            (op, [r for r in op.reads if r.file == file], [r for r in op.writes if r.file == file])
+            for op in block
+        ]
+        for block in function.blocks
+    }
+    everything = [access for block in function.blocks for access in accesses[block]]
+    spans: dict[Register, list[Span]] = {
+        register: [] for _, reads, writes in everything for register in reads + writes
+    }
+
+    def add(register: Register, start: int, stop: int) -> None:
+        later = spans[register]
+        if later and later[-1][0] <= stop:
+            stop = later.pop()[1]
+        later.append((start, stop))
+
+    leaving, point = _live_out(function, accesses), 2 * len(everything)
+    for block in reversed(function.blocks):
+        live = dict.fromkeys(leaving[block], point)
+        for op, reads, writes in reversed(accesses[block]):
+            point -= 2
+            for register in writes:
+                add(register, point + (not op.early_result), live.pop(register, point + 2))
+            for register in reads:
+                live.setdefault(register, point + 1)
+        for register, stop in live.items():
+            if point < stop:
+                add(register, point, stop)
+    return {register: found[::-1] for register, found in spans.items()}
+
+
+def _live_out(
+    function: MachineFunction, accesses: dict[Block, list[Access]]
+) -> dict[Block, set[Register]]:
     """The registers whose values may be read after each block."""
     exposed: dict[Block, set[Register]] = {}
     written: dict[Block, set[Register]] = {}
     for block in function.blocks:
         exposed[block], written[block] = set(), set()
-        for op in block:
-            exposed[block].update(each for each in op.reads if each not in written[block])
-            written[block].update(op.writes)
+        for _, reads, writes in accesses[block]:
+            exposed[block].update(each for each in reads if each not in written[block])
+            written[block].update(writes)
     successors = function.successors()
     leaving: dict[Block, set[Register]] = {block: set() for block in function.blocks}
     changed = True
@@ -31,32 +70,3 @@ def live_out(function: MachineFunction) -> dict[Block, set[Register]]:
                 leaving[block], changed = needed, True
                 exposed[block] |= needed - written[block]
     return leaving
-
-
-def live_ranges(function: MachineFunction) -> dict[Register, list[Span]]:
-    """The ranges, in an order that depends on nothing but the function."""
-    leaving = live_out(function)
-    operations = list(function.operations())
-    spans: dict[Register, list[Span]] = {
-        register: [] for op in operations for register in (*op.reads, *op.writes)
-    }
-
-    def add(register: Register, start: int, stop: int) -> None:
-        later = spans[register]
-        if later and later[-1][0] <= stop:
-            stop = later.pop()[1]
-        later.append((start, stop))
-
-    point = 2 * len(operations)
-    for block in reversed(function.blocks):
-        live = dict.fromkeys(leaving[block], point)
-        for op in reversed(list(block)):
-            point -= 2
-            for register in op.writes:
-                add(register, point + (not op.early_result), live.pop(register, point + 2))
-            for register in op.reads:
-                live.setdefault(register, point + 1)
-        for register, stop in live.items():
-            if point < stop:
-                add(register, point, stop)
-    return {register: found[::-1] for register, found in spans.items()}

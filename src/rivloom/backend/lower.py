@@ -11,7 +11,7 @@ from rivloom.backend.emitter import MUTABLE, Emitter, Scope
 from rivloom.backend.machine import RA, Block, MachineFunction, Register
 from rivloom.backend.patterns import store
 from rivloom.backend.selector import Selector, deep_recursion, home_of
-from rivloom.backend.vector_state import SHORT_LENGTHS, request
+from rivloom.backend.vector_state import needs_no_register, request
 from rivloom.expr import Expr, as_dim, binary, const, least, var
 from rivloom.expr.dtypes import INDEX
 from rivloom.expr.node import node
@@ -176,7 +176,9 @@ class Lowering:
 
     def _vector(self, statement: ir.Vector) -> None:
         emitter, length = self.emitter, as_dim(statement.length)
-        if isinstance(length, int) and (length in SHORT_LENGTHS or length == statement.lanes):
+        if isinstance(length, int) and needs_no_register(
+            emitter.selector.target, length, statement.lanes
+        ):
             emitter.length = length
         else:
             lowered = self.addressing.lower(statement.length)

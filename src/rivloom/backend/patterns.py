@@ -139,6 +139,8 @@ def _extract(isa: InstructionSet, instruction: Instruction, sew: int) -> Iterato
     if goal is None or opaque or not tree.variables <= {LANE, *leaves}:
         return
     yield Pattern(instruction, sew, types, goal, tree, leaves)
+    if goal is Goal.V and tree in leaves and not tree.varying:  # every lane includes the first
+        yield Pattern(instruction, sew, types, Goal.FIRST, tree, leaves)
     if goal is Goal.X and tree.dtype.is_integer and tree.dtype.bits < isa.xlen:
         extended = node("cast", integer(isa.xlen), (tree,))  # as writing the register does
         yield Pattern(instruction, sew, types, goal, extended, leaves)

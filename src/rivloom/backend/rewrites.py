@@ -10,7 +10,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rivloom.expr import DType, Expr, binary, bitcast, cast, const, maximum, minimum, select, unary
+from rivloom.expr import (
+    TRUE,
+    DType,
+    Expr,
+    binary,
+    bitcast,
+    cast,
+    const,
+    maximum,
+    minimum,
+    select,
+    unary,
+)
 from rivloom.expr.build import COMPARISONS
 from rivloom.expr.dtypes import BOOL, F16, F32, F64, I8, I32, integer
 from rivloom.expr.node import node
@@ -191,6 +203,20 @@ def _change_sign(value: Expr, site: Site) -> Expr | None:
     return maximum(operand, -operand) if value.dtype.is_signed else operand
 
 
+def _choose_by_parts(value: Expr, site: Site) -> Expr | None:
+    """Does without instructions on masks, and without some comparisons."""
+    if value.op != "select" or not site.in_vector:
+        return None
+    condition, chosen, other = value.args
+    if condition.op == "and":
+        return select(condition.args[0], select(condition.args[1], chosen, other), other)
+    if condition.op == "or":
+        return select(condition.args[0], chosen, select(condition.args[1], chosen, other))
+    opposite = condition.args[0] if condition.op == "xor" else ~condition
+    is_simpler = condition.args[-1:] == (TRUE,) if condition.op == "xor" else opposite.op != "xor"
+    return select(opposite, other, chosen) if is_simpler else None
+
+
 def _spread_boolean(value: Expr, site: Site) -> Expr | None:
     """One boolean for all lanes becomes a mask by way of a byte."""
     if not site.in_vector or value.dtype is not BOOL or value.varying:
@@ -216,4 +242,5 @@ REWRITES: tuple[Rewrite, ...] = (
     _extremum_by_choice,
     _change_sign,
     _spread_boolean,
+    _choose_by_parts,
 )

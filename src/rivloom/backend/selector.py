@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
 
+from rivloom.backend.identities import IDENTITIES
 from rivloom.backend.patterns import (
     GOALS,
     Bindings,
@@ -103,6 +104,8 @@ class Selector:
         self._open: dict[_Key, bool] = {}
         """The searches under way, and whether a rewrite has led back to each."""
         self._failures: list[_Key] = []
+        self._introduced: dict[Expr, int] = {}
+        """The operations that identities have brought in, and which one did."""
         self.matched: set[Instruction] = set()
         """Every instruction that could have done something asked of the selector."""
 
@@ -271,10 +274,18 @@ class Selector:
         elif goal is Goal.V or goal is home_of(value) or value.op == "select":
             site = Site(self.word, goal is Goal.V)
             candidates = [new for rewrite in REWRITES if (new := rewrite(value, site)) is not None]
+            candidates += self._identities(value)
         else:
             candidates = []
         costs = [Choice(self.choose(new, goal, lanes).cost, rewritten=new) for new in candidates]
         return min(costs, key=lambda choice: choice.cost, default=_IMPOSSIBLE)
+
+    def _identities(self, value: Expr) -> Iterator[Expr]:
+        for rank in range(self._introduced.get(value, -1) + 1, len(IDENTITIES)):
+            if (new := IDENTITIES[rank](value)) is not None:
+                for part in _parts_above(new, {value, *value.args}):
+                    self._introduced.setdefault(part, rank)
+                yield new
 
     def explain(self, value: Expr, lanes: int) -> str:
         """Names the innermost operation of a lowered expression that cannot be selected."""
@@ -288,6 +299,13 @@ class Selector:
                 types = part.dtype.name if part.op == "load" else " to ".join(operands)
                 return f"the target has no instruction for {part.op} of {types}"
         return f"the target has no registers for {value.dtype}"
+
+
+def _parts_above(root: Expr, leaves: set[Expr]) -> Iterator[Expr]:
+    if root not in leaves:
+        yield root
+        for arg in root.args:
+            yield from _parts_above(arg, leaves)
 
 
 def _better(first: Choice, second: Choice) -> Choice:

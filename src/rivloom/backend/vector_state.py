@@ -18,8 +18,10 @@ from rivloom.isa.instruction import Kind
 from rivloom.isa.registers import VType
 from rivloom.targets import Target
 
-SHORT_LENGTHS = range(32)
-"""The lengths that `vsetivli` can state."""
+
+def needs_no_register(target: Target, length: int, lanes: int) -> bool:
+    """Whether an instruction can state the length by itself."""
+    return length == lanes or (length < 32 and "vsetivli" in target.instruction_set.instructions)
 
 
 def request(

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from rivloom.expr import Expr, load, loads_in, replace_loads
 from rivloom.expr.index import terms_of
 from rivloom.graph import ops
-from rivloom.graph.ir import Node, Shape, TensorType, Value, axes_of
+from rivloom.graph.ir import Node, Op, Shape, TensorType, Value, axes_of
 from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.passes.layout import Layouts
 
@@ -43,7 +43,7 @@ def bands_behind(nodes: Sequence[Node], last: Band) -> Iterator[tuple[Node, Band
     needed: dict[Value, Band | None] = {nodes[-1].outputs[0]: last}
     for node in reversed(nodes):
         band = needed.get(node.outputs[0])
-        narrowed = band and _narrowed(node, band)
+        narrowed = None if band is None else _narrowed(node, band)
         if band is None or narrowed is None:
             return
         for formula, part in narrowed[1]:
@@ -78,9 +78,7 @@ def _hull(first: Band | None, second: Band | None) -> Band | None:
     return Band(first.axis, min(first.start, second.start), max(first.stop, second.stop))
 
 
-def _narrowed(
-    node: Node, band: Band
-) -> tuple[ops.Op | None, list[tuple[Formula, Band | None]]] | None:
+def _narrowed(node: Node, band: Band) -> tuple[Op | None, list[tuple[Formula, Band | None]]] | None:
     """The anchor that gives `band`, and the band that it needs of each operand and the epilogue.
     None in place of a band stands for the whole."""
     if not isinstance(node.op, Fused):

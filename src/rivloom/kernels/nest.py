@@ -23,12 +23,14 @@ from rivloom.expr import (
     greatest,
     least,
     linear_in,
+    load,
     loads_in,
     substitute,
     var,
     vector_var,
     walk,
 )
+from rivloom.expr.dtypes import INDEX
 from rivloom.graph.ops import anchor_result, identity_of
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed, widest_bits
@@ -110,8 +112,28 @@ def emit_nest(builder: KernelBuilder, nest: Nest) -> str:
         if nest.term is not None:
             total = _emit_reduction(builder, nest, schedule)
             value = substitute(value, {anchor_result(total.dtype): total})
-        builder.assign(nest.place, value)
+        if lanes := _lanes_for_scalar(builder, nest.place, value):
+            with builder.vector(1, lanes):
+                builder.assign(_in_first_lane(nest.place), value)
+        else:
+            builder.assign(nest.place, value)
     return f"{schedule.lanes} lanes" if schedule.lanes else "scalar"
+
+
+def _in_first_lane(element: Expr) -> Expr:
+    return load(element.value, element.dtype, element.args[0] + LANE)
+
+
+def _lanes_for_scalar(builder: KernelBuilder, place: Expr, value: Expr) -> int:
+    """The size of a vector whose first lane can compute what scalar code cannot. Otherwise 0."""
+    if place.varying or place.op != "load" or builder.selector.cost(value, 0, place) < inf:
+        return 0
+    widths = builder.vector_widths(
+        max(part.dtype.bits for part in walk(value) if part.dtype is not INDEX)
+    )
+    return next(
+        (n for n in widths if builder.selector.cost(value, n, _in_first_lane(place)) < inf), 0
+    )
 
 
 def new_axis(name: str, size: Dim) -> Axis:
@@ -184,7 +206,7 @@ def divmod_of(index: Expr, size: Dim) -> tuple[Expr, Expr]:
 def _vector_schedules(builder: KernelBuilder, nest: Nest) -> Iterator[Schedule]:
     bounds = [as_index(end) for axis in nest.reduced for end in (axis.start, axis.stop)]
     for axis in nest.axes + nest.reduced[-1:]:
-        if axis.size < 2 or any(axis.variable in bound.variables for bound in bounds):
+        if axis.size < 1 or any(axis.variable in bound.variables for bound in bounds):
             continue
         spread = nest.substituted({axis.variable: axis.variable + LANE})
         for lanes in builder.vector_widths(widest_bits(*spread.expressions)):
@@ -205,7 +227,7 @@ def _estimate(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> float:
 
     if schedule.axis is not None:
         nest = nest.substituted({schedule.axis: schedule.axis + LANE})
-    value, cycles = nest.value, float(_LOOP_CYCLES)
+    value, cycles, count = nest.value, float(_LOOP_CYCLES), iterations(nest.axes)
     if nest.term is not None:
         total = (vector_var if lanes else var)("total", nest.term.dtype)
         step = selector.cost(nest.step(total), lanes) + _LOOP_CYCLES
@@ -215,7 +237,10 @@ def _estimate(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> float:
             cycles += selector.cost(fold(nest.combine, initial, total), lanes) * 2
         else:
             value = substitute(value, {anchor_result(total.dtype): total})
-    return max(iterations(nest.axes), 1) * (cycles + selector.cost(value, lanes, into=nest.place))
+    place = nest.place
+    if single := _lanes_for_scalar(builder, place, value):
+        place, lanes = _in_first_lane(place), single
+    return max(count, 1) * (cycles + selector.cost(value, lanes if place.varying else 0, place))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from rivloom.isa.disassembler import Decoded, disassemble
 from rivloom.isa.instruction import Kind
 from rivloom.isa.instruction_set import InstructionSet
 from rivloom.isa.legality import immediate_problem, vector_problem
-from rivloom.isa.registers import CSRS, REGISTER_NUMBERS, VType
+from rivloom.isa.registers import REGISTER_NUMBERS, VType
 from rivloom.targets import Target
 from rivloom.validate.flow import Routine, Step, step_at
 from rivloom.validate.frames import validate_frames
@@ -64,8 +64,7 @@ def _word_problem(decoded: Decoded, isa: InstructionSet) -> tuple[Rule, str] | N
     for position in instruction.writes:
         if instruction.operands[position].kind is Kind.X and values[position] in _RESERVED:
             return Rule.RESERVED_REGISTER, "it writes a register that belongs to the caller"
-    reads_vlenb = instruction.mnemonic == "csrrs" and values[1:] == (CSRS["vlenb"], 0)
-    if any(map(instruction.mentions, _SYSTEM)) and not reads_vlenb:
+    if any(map(instruction.mentions, _SYSTEM)):
         return Rule.RESERVED_REGISTER, "a model has no business with the system"
     return None
 

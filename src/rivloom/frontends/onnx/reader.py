@@ -62,7 +62,9 @@ def refusing(where: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise Error(f"{where}: it is not valid ONNX ({str(cause).strip()[:200]})") from error
+        raise Error(
+            f"{where}: it does not seem to be valid ONNX ({str(cause).strip()[:200]})"
+        ) from error
 
 
 def read_model(source: Path | onnx.ModelProto) -> ir.Model:

@@ -62,10 +62,6 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
     "Div": lambda a, b: a / b,
-    "Sum": lambda *terms: reduce(lambda a, b: a + b, terms),
-    "Mean": lambda *terms: reduce(lambda a, b: a + b, terms) * (1 / len(terms)),
-    "Max": lambda *terms: reduce(maximum, terms),
-    "Min": lambda *terms: reduce(minimum, terms),
     "Equal": equal,
     "Less": lambda a, b: a < b,
     "LessOrEqual": lambda a, b: a <= b,
@@ -86,6 +82,15 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
 @operator(*_FORMULAS)
 def formula(builder: Builder, *inputs: Value) -> Value:
     return builder.elementwise(_FORMULAS[builder.node.op_type], *inputs)
+
+
+@operator("Sum", "Mean", "Max", "Min")
+def variadic(builder: Builder, *inputs: Value) -> Value:
+    """Two at a time. Fusion puts as many into one kernel as it can take."""
+    name = builder.node.op_type
+    combine = {"Max": maximum, "Min": minimum}.get(name, _FORMULAS["Add"])
+    total = reduce(lambda a, b: builder.elementwise(combine, a, b), inputs)
+    return builder.elementwise(lambda a: a * (1 / len(inputs)), total) if name == "Mean" else total
 
 
 @operator("IsInf")
