@@ -3,7 +3,8 @@
     python benchmarks/networks.py FOLDER [NAME...] [--target NAME]
 
 FOLDER holds the ONNX files that `export_models.py` writes. Cycles are simulated; seconds are
-measured on this machine. The status is 1 if any result is wrong.
+measured on this machine. The status is 1 if a result is wrong, a share of the peak too low, an
+arena over 10% larger than its tensors, or an inner loop over 15% from llvm-mca.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from rivloom.targets import load_target
 from timing_model import Comparison, compare_loop
 
 NETWORKS = ("matmul", "resnet18", "resnet50", "mobilenetv2")
+LEAST_SHARES = {("matmul", "spacemit-k1"): 0.6, ("resnet18", "spacemit-k1"): 0.5}
 _LMULS = {name: lmul_log2 for lmul_log2, name in LMUL_NAMES.items()}
 
 
@@ -84,8 +86,11 @@ def measure(model: Path, target: str, folder: Path, judges: bool) -> bool:
         f"  code {report['code_bytes']:,} B, arena {report['arena_bytes']:,} B, "
         f"tensors alive at once {report['peak_live_bytes']:,} B"
     )
+    passed = verification.ok and result.share_of_peak >= LEAST_SHARES.get((model.stem, target), 0)
+    if report["peak_live_bytes"]:
+        passed &= report["arena_bytes"] <= 1.1 * report["peak_live_bytes"]
     if not judges:
-        return verification.ok
+        return passed
     program.save(folder, emit="linux")
     stream, ours = (b"".join(a.tobytes() for a in d.values()) for d in (inputs, result.outputs))
     same = [under_qemu(folder, stream, *tails) == ours for tails in ((), AGNOSTIC_ONES)]
@@ -94,8 +99,8 @@ def measure(model: Path, target: str, folder: Path, judges: bool) -> bool:
         loops = list(inner_loops((folder / "model.s").read_text()))
         worst = max(abs(loop.error) for loop in loops)
         print(f"  {len(loops)} inner loops differ from llvm-mca by at most {worst:.1%}")
-        print(*(loop for loop in loops if not loop.ok), sep="\n")
-    return verification.ok and all(same)
+        passed &= all(loop.ok for loop in loops)
+    return passed and all(same)
 
 
 def main() -> int:

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 __all__ = ["Error", "Range", "compile", "load"]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> object:
     # NumPy and ONNX take most of a second to import, which `rivloom --help` should not wait for.
     if name in ("compile", "load"):

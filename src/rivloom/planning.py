@@ -17,7 +17,6 @@ from rivloom.loops import ir
 from rivloom.loops.verify import verify_function
 from rivloom.targets import Target
 
-_ATTEMPTS = 3
 _TENSORS_NAMED = 4
 
 
@@ -56,21 +55,23 @@ def plan_model(
     model: Model, layouts: Layouts, selector: Selector, arena_limit: int | None = None
 ) -> Planned:
     """The fastest plan within the limit or, failing that, the smallest that was found."""
-    best = planned = _plan(model, layouts, selector, frugal=False)
-    budget = arena_limit or 0
-    for attempt in range(_ATTEMPTS):
-        if arena_limit is None or planned.arena_bytes <= arena_limit:
-            return planned
-        # Scratch memory and gaps come on top of the tensors. First leave room for as much as the
-        # last attempt had of them, and in the end do without scratch memory.
-        frugal = attempt == _ATTEMPTS - 1
-        if attempt and not frugal:
-            budget = min(budget, planned.peak_live_bytes) - (planned.arena_bytes - arena_limit)
+    planned = _plan(model, layouts, selector, frugal=False)
+    if arena_limit is None or planned.arena_bytes <= arena_limit:
+        return planned
+
+    def within(budget: int, frugal: bool) -> Planned:
         graph = limit_memory(model.graph, layouts, budget)
         verify_graph(graph)
-        planned = _plan(replace(model, graph=graph), layouts, selector, frugal)
-        best = min(best, planned, key=lambda each: each.arena_bytes)
-    return best
+        return _plan(replace(model, graph=graph), layouts, selector, frugal)
+
+    # Scratch memory and gaps come on top of the tensors, so a second try leaves room for them.
+    budget = arena_limit
+    for _ in range(2):
+        planned = within(budget, frugal=False)
+        if planned.arena_bytes <= arena_limit:
+            return planned
+        budget = min(budget, planned.peak_live_bytes) - (planned.arena_bytes - arena_limit)
+    return within(0, frugal=True)
 
 
 def _plan(model: Model, layouts: Layouts, selector: Selector, frugal: bool) -> Planned:

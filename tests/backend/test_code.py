@@ -15,6 +15,7 @@ from rivloom.expr.evaluate import evaluate
 from rivloom.isa.instruction import Kind
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
+from rivloom.targets import load_target
 from support.loop_programs import (
     K1,
     LAYER,
@@ -27,6 +28,9 @@ from support.loop_programs import (
 )
 
 RV32 = "rv32imf_zve32f"
+
+VLEN_CHECK = 1
+"""The entry point's own `vsetvli`."""
 
 
 def buffers(dtype, size):
@@ -115,7 +119,7 @@ def test_a_loop_at_one_width_sets_the_vector_state_once():
     data = np.arange(800) - 400
     _, call = compiled_and_called(builder, target_for(), {x: data})
     np.testing.assert_array_equal(call[y], np.maximum(data * 3, 0))
-    assert executed(call, "vset") == 1
+    assert executed(call, "vset") == VLEN_CHECK + 1
 
 
 def test_strips_take_one_vsetvli_each_even_when_they_load_another_width():
@@ -125,7 +129,7 @@ def test_strips_take_one_vsetvli_each_even_when_they_load_another_width():
     data = np.arange(100) - 50
     _, call = compiled_and_called(builder, target_for(), {x: data})
     np.testing.assert_array_equal(call[y], data * 1000)
-    assert executed(call, "vset") == 7
+    assert executed(call, "vset") == VLEN_CHECK + 7
 
 
 @pytest.mark.parametrize("length", [5, 40, 64])
@@ -280,3 +284,12 @@ def test_scheduling_shortens_a_step_of_a_matrix_product(monkeypatch):
     assert not any(
         o.kind is Kind.WHOLE for line in kernel_lines(code) for o in line.instruction.operands
     )
+
+
+@pytest.mark.parametrize("lmul", [1, 4])
+def test_vector_groups_are_spilled_without_whole_register_instructions(lmul):
+    target = load_target(
+        "asic61", {"instructions": [*load_target("asic61").instructions, "ebreak"]}
+    )
+    code = check_spills(F32, 32 // lmul + 3, target, lanes=lmul * 16)
+    assert code.stack_bytes >= 3 * lmul * 64

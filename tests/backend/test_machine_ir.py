@@ -16,7 +16,7 @@ from rivloom.errors import MalformedError
 from rivloom.isa.registers import VType
 from support.loop_programs import target_for
 
-op = Idioms(target_for().instruction_set).op
+op = Idioms(target_for()).op
 A0 = physical("a0")
 
 

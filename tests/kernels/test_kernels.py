@@ -82,6 +82,32 @@ def test_a_concatenation_may_have_more_inputs_than_there_are_registers():
     check(single("Concat", *[(2, size) for size in range(1, 41)], axis=1))
 
 
+def test_producers_write_straight_into_a_concatenation():
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Conv", "x v", "b"),
+        node("Concat", "a b", "both", axis=1),
+        node("MaxPool", "both", "y", kernel_shape=[2, 2]),
+    ]
+    tensors = {"x": (1, 1, 6, 7), "w": weights(5, 1, 1, 1), "v": weights(9, 1, 1, 1)}
+    program = check(om.model(nodes, tensors))
+    assert layers(program) == ["conv", "conv", "pool"]
+    assert program.verify(per_layer=True).ok
+
+
+def test_a_sum_may_have_more_terms_than_there_are_registers():
+    check(single("Sum", *[(7,)] * 30))
+
+
+@pytest.mark.parametrize("target", ["mcu-scalar", "mcu-vector"])
+@pytest.mark.parametrize("group", [1, 12])
+def test_floats_are_tiled_in_scalar_registers_where_vectors_have_none(target, group):
+    model = single("Conv", (1, 12, 9, 9), weights(12, 12 // group, 3, 3), group=group)
+    program = check(model, target=target)
+    assert "tile" in layers(program, "schedule")[-1]
+    assert not any(mnemonic.startswith("vf") for mnemonic in program.report["mnemonics"])
+
+
 def test_a_long_chain_of_elementwise_nodes_is_cut_into_kernels_that_fit():
     nodes = [node("Add", f"v{at} x{at % 12}", f"v{at + 1}") for at in range(150)]
     tensors = {"v0": (45,)} | {f"x{at}": (45,) for at in range(12)}

@@ -13,12 +13,13 @@ MACHINES = [
     ("generic-rv64v", {"vlen": 1024}),
     # Caches this small make small models take the blocked paths that large ones do.
     ("spacemit-k1", {"memory.l1.size": "2 KiB", "memory.l2.size": "8 KiB"}),
-    ("spacemit-k1", {"isa": "rv32imf_zve32f", "vlen": 128, "memory.dram.size": "1 GiB"}),
-    ("spacemit-k1", {"isa": "rv64imfd"}),
+    ("spacemit-k1", {"vlen": 4096}),
+    ("asic61", {}),
+    ("mcu-vector", {"memory.dtcm.size": "8 MiB", "memory.itcm.size": "1 MiB"}),
 ]
 
 
-@pytest.mark.parametrize("seed", range(210))
+@pytest.mark.parametrize("seed", range(200))
 def test_a_random_graph_agrees_with_onnxruntime(seed):
     model = RandomGraph(seed).build()
     target, settings = MACHINES[seed % len(MACHINES)]

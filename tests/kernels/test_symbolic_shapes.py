@@ -2,7 +2,7 @@
 
 import pytest
 
-from rivloom import Range
+from rivloom import Error, Range
 from support import onnx_models as om
 from support.compiling import check, layers
 from support.onnx_models import node, single, weights
@@ -40,10 +40,22 @@ def test_a_padded_convolution_is_right_whichever_axis_is_open(shape, group):
     check(om.model(nodes, tensors), sizes=LENGTHS, dims=DIMS)
 
 
-def test_an_unpadded_convolution_stays_tiled_along_an_open_width():
-    model = single("Conv", (1, 8, "n"), weights(24, 8, 3), strides=[2])
-    program = check(model, sizes=LENGTHS[2:], dims={"n": Range(3, 150)})
+@pytest.mark.parametrize("group", [1, 8])
+@pytest.mark.parametrize(
+    ("pads", "stride", "dilation"), [([0, 0], 2, 1), ([1, 1], 1, 1), ([4, 0], 1, 2), ([2, 5], 3, 2)]
+)
+def test_a_convolution_stays_tiled_along_an_open_width(pads, stride, dilation, group):
+    attributes = {"pads": pads, "strides": [stride], "dilations": [dilation], "group": group}
+    model = single("Conv", (1, 8, "n"), weights(8, 8 // group, 3), **attributes)
+    shortest = 1 if any(pads) else 3
+    sizes = [size for size in LENGTHS if size["n"] >= shortest]
+    program = check(model, sizes=sizes, dims={"n": Range(shortest, 150)})
     assert "tile" in layers(program, "schedule")[-1]
+
+
+def test_a_range_that_a_window_does_not_fit_is_refused_with_the_way_out():
+    with pytest.raises(Error, match=r"every value of 'n': narrow or fix that with --dim"):
+        check(single("Conv", (1, 8, "n"), weights(8, 8, 5)), dims=DIMS)
 
 
 @pytest.mark.parametrize("axes", [[0], [1], [2], [0, 1, 2]], ids=str)

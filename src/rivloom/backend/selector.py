@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from rivloom.backend.identities import IDENTITIES
@@ -255,7 +255,10 @@ class Selector:
                     best = _better(best, Choice(cost, (Match(pattern, bindings),)))
                     if cost < inf:
                         self.matched.add(pattern.instruction)
-        return best if best.cost < inf else self._rewrite(value, goal, lanes)
+        # The standard instructions beat their stand-ins. One of the user's may not.
+        if best.cost < inf and not best.matches[0].pattern.instruction.is_custom:
+            return best
+        return min(best, self._rewrite(value, goal, lanes), key=lambda choice: choice.cost)
 
     def _operands_cost(self, pattern: Pattern, bindings: Bindings, lanes: int) -> float:
         total = 0.0
@@ -297,8 +300,18 @@ class Selector:
             if part.args and part not in subscripts and self.choose(part, goal, lanes).cost == inf:
                 operands = dict.fromkeys(each.dtype.name for each in (part.args[-1], part))
                 types = part.dtype.name if part.op == "load" else " to ".join(operands)
-                return f"the target has no instruction for {part.op} of {types}"
+                return f"the target has no instruction for {part.op} of {types}" + (
+                    f", such as {example}" if (example := self._lacking(part, goal)) else ""
+                )
         return f"the target has no registers for {value.dtype}"
+
+    def _lacking(self, value: Expr, goal: Goal) -> str | None:
+        """An instruction that the descriptions have for `value`, and the target has not."""
+        isa = self.target.instruction_set
+        everything = replace(isa, extensions=frozenset(isa.description.extensions), subset=None)
+        patterns = patterns_of(everything).get((goal, signature(value)), ())
+        mnemonics = (p.instruction.mnemonic for p in patterns if any(matches(p, value)))
+        return next((mnemonic for mnemonic in mnemonics if mnemonic not in isa.instructions), None)
 
 
 def _parts_above(root: Expr, leaves: set[Expr]) -> Iterator[Expr]:

@@ -117,6 +117,13 @@ def show_sizes(report: Json) -> None:
         (name, f"{byte_text(use['used_bytes'])} of {byte_text(use['size_bytes'])}")
         for name, use in report["memories"].items()
     ]
+    facts += [
+        (
+            use["mnemonic"],
+            f"used {use['count']} times" if use["count"] else f"unused: {use['reason']}",
+        )
+        for use in report["custom_instructions"]
+    ]
     show()
     show_table([[(title, "dim"), text] for title, text in facts], "lw")
 

@@ -8,6 +8,7 @@ from math import ceil, inf
 
 from rivloom.expr import LANE, Dim, Expr, as_dim, ceildiv, loads_in, minimum, substitute, vector_var
 from rivloom.expr.build import replace_loads
+from rivloom.expr.dtypes import BOOL
 from rivloom.graph.ops import anchor_result
 from rivloom.kernels.contraction import Contraction, Point
 from rivloom.kernels.kernel import KernelBuilder
@@ -90,7 +91,8 @@ class Epilogue:
         """Loads that are the same for every row, such as a bias, are done once if there is room."""
         contraction, shared = self._contraction, dict[Expr, Expr]()
         for found in loads_in(contraction.epilogue):
-            if len(totals) > 1 and contraction.width.variable not in found.variables:
+            is_common = len(totals) > 1 and contraction.width.variable not in found.variables
+            if is_common and found.dtype is not BOOL:  # a mask is cheaper to make than to keep
                 element = self._at(found, point, 0, LANE)
                 spare -= ceil(found.dtype.bits / self._lanes.dtype.bits) if element.varying else 0
                 if spare >= 0:

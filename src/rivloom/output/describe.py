@@ -57,6 +57,7 @@ def describe(
             for name in target.address_map
         },
         mnemonics=dict(sorted(mnemonics.items())),
+        custom_instructions=compiled.custom_instructions,
         layers=layers,
     )
 

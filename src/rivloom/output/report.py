@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from rivloom.compiled import CustomUse
 from rivloom.errors import Error
 from rivloom.expr.dtypes import DTYPES
 from rivloom.output.formulas import Formula, evaluate
@@ -135,6 +136,7 @@ class Report:
     stack_bytes: int
     memories: dict[str, MemoryUse]
     mnemonics: dict[str, int]
+    custom_instructions: tuple[CustomUse, ...]
     layers: tuple[Layer, ...]
     files: tuple[str, ...] = ()
     """What Rivloom wrote in the folder, and so what it may replace there."""

@@ -8,11 +8,11 @@ from math import prod
 import onnx_ir as ir
 
 from rivloom.errors import Error
-from rivloom.expr import greatest
+from rivloom.expr import as_index, greatest
 from rivloom.frontends.onnx.reader import read_tensor, refusing
 from rivloom.frontends.onnx.registry import call_operator, node_name
 from rivloom.frontends.symbolic import SymbolicBuilder
-from rivloom.graph.ir import Graph, TensorType, Value
+from rivloom.graph.ir import Graph, ShapeError, TensorType, Value
 from rivloom.graph.passes.dead_code import remove_dead_code
 
 _MOST_ELEMENTS = 1 << 40
@@ -72,7 +72,10 @@ class Builder(SymbolicBuilder):
 
     def _translate_node(self, node: ir.Node) -> Sequence[Value]:
         inputs = [None if value is None else self._read(value) for value in node.inputs]
-        results = call_operator(self, node, inputs, self.opsets)
+        try:
+            results = call_operator(self, node, inputs, self.opsets)
+        except ShapeError as error:
+            raise Error(f"{error}{_range_advice(inputs)}") from error
         for result in results:
             _check_size(result.type)
         for output in node.outputs[len(results) :]:
@@ -86,6 +89,13 @@ class Builder(SymbolicBuilder):
                 raise Error(f"nothing in the model defines {value.name!r}")
             self.scope[value] = read_tensor(value.const_value)
         return self.scope[value]
+
+
+def _range_advice(inputs: Sequence[Value | None]) -> str:
+    sizes = (as_index(size) for value in inputs if value for size in value.shape)
+    names = sorted({repr(dim.value) for size in sizes for dim in size.variables})
+    advice = f". It must hold for every value of {', '.join(names)}: narrow or fix that with --dim"
+    return advice if names else ""
 
 
 def _check_size(type: TensorType) -> None:
