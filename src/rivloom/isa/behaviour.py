@@ -15,6 +15,10 @@ MEMORY = "memory"
 
 VL = var("vl", interval=(0, 65536))
 
+BIT_COUNTS = ("leading_zeros", "trailing_zeros", "count_ones")
+ESTIMATES = ("reciprocal_estimate", "root_reciprocal_estimate")
+"""With `classify`, `round_to_odd` and `saturate`, the operators that only behaviours have."""
+
 
 @dataclass(frozen=True)
 class Set:

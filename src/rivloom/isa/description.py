@@ -9,7 +9,8 @@ import ast
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from rivloom.isa.instruction import (
     Scope,
 )
 from rivloom.isa.registers import REGISTER_NUMBERS
+from rivloom.isa.short_forms import shortened
 
 FORMAT_VERSION = 1
 BUILT_IN = tuple(sorted((Path(__file__).parent / "descriptions").glob("*.isa")))
@@ -32,7 +34,8 @@ Row = dict[str, ast.expr]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _KINDS = {kind.value: kind for kind in Kind}
-_OPTIONS = ("unit", "each", "needs", "disjoint", "exact")
+_OPTIONS = ("unit", "each", "needs", "needs_at", "reserved", "disjoint", "exact")
+_SHORT_FORM_OPTIONS = ("of", "each", "needs", "reserved")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Description:
     aliases: list[Alias] = field(default_factory=list)
     extensions: dict[str, frozenset[str]] = field(default_factory=dict)
     """Each extension, in lower case, with those that it implies."""
+    borrowed: dict[str, frozenset[str]] = field(default_factory=dict)
+    """The mnemonics that an extension includes, although their records are another's."""
 
 
 @cache
@@ -99,6 +104,7 @@ class _Reader:
 
     def read(self, file: str, text: str) -> None:
         self._file, self._extension = file, frozenset()
+        self._helpers = dict(self._helpers)  # so that this file cannot change earlier records
         try:
             statements = ast.parse(text).body
         except SyntaxError as error:
@@ -121,6 +127,10 @@ class _Reader:
                 self._declare(_text(name, {}), {k.arg or "": k.value for k in keywords})
             case ast.Expr(ast.Call(ast.Name("alias"), [spelling, meaning], keywords)):
                 self._alias(spelling, meaning, {k.arg or "": k.value for k in keywords})
+            case ast.Expr(ast.Call(ast.Name("short_form"), [syntax, pattern], keywords)):
+                options = {keyword.arg or "": keyword.value for keyword in keywords}
+                forms = self._short_forms(syntax, pattern, options, statement.lineno)
+                self.description.instructions += list(forms)
             case ast.Assign([ast.Name(name)], rows):
                 self._tables[name] = self._rows(rows)
             case ast.FunctionDef(decorator_list=[]):
@@ -133,6 +143,8 @@ class _Reader:
 
     def _declare(self, name: str, options: Row) -> None:
         implied = _words(_text(options.pop("implies", ast.Constant("")), {}))
+        if "includes" in options:
+            self.description.borrowed[name.lower()] = _words(_text(options.pop("includes"), {}))
         if options:
             raise ValueError(f"extension takes no {next(iter(options))!r}")
         extensions = self.description.extensions
@@ -191,15 +203,80 @@ class _Reader:
                 mnemonic,
                 operand_syntax,
                 encoding,
-                operands,
+                _with_reserved(operands, row),
                 unit=_text(row["unit"], row),
-                needs=self._extension | _words(_text(row.get("needs", ast.Constant("")), row)),
+                needs=self._needs(row),
                 disjoint=_flag(row, "disjoint"),
                 exact=_flag(row, "exact"),
                 file=self._file,
                 definition=definition,
                 scope=scope,
+                needs_at={sew: _words(names) for sew, names in _needs_at(row).items()},
             )
+
+    def _short_forms(
+        self, syntax: ast.expr, pattern: ast.expr, options: Row, line: int
+    ) -> Iterator[Instruction]:
+        """Options that are not a short form's own say what becomes of the full form's operands."""
+        for cells in self._rows(options.pop("each")) if "each" in options else [{}]:
+            row = _joined(options, cells)
+            mnemonic, _, operand_syntax = _text(syntax, row).partition(" ")
+            full = self._full_form(_text(row.get("of", ast.Constant("")), row), self._needs(row))
+            given = {name: row[name] for name in options.keys() - _SHORT_FORM_OPTIONS}
+            form = shortened(full, parse_encoding(_text(pattern, row)), given)
+            _check_operands(form.operands, form.encoding, operand_syntax)
+            definition = copy(full.definition)
+            definition.lineno = line
+            yield replace(
+                form,
+                mnemonic=mnemonic,
+                syntax=operand_syntax,
+                operands=_with_reserved(form.operands, row),
+                needs=full.needs | self._needs(row),
+                file=self._file,
+                definition=definition,
+            )
+
+    def _full_form(self, mnemonic: str, needs: frozenset[str]) -> Instruction:
+        named = [each for each in self.description.instructions if each.mnemonic == mnemonic]
+        for each in named:
+            if not {"rv32", "rv64"} <= each.needs | needs:
+                return each
+        raise ValueError(f"a short form must be `of` an earlier instruction, not of {mnemonic!r}")
+
+    def _needs(self, row: Row) -> frozenset[str]:
+        return self._extension | _words(_text(row["needs"], row) if "needs" in row else "")
+
+
+def _mapping(row: Row, option: str) -> list[tuple[ast.expr | None, ast.expr]]:
+    match row.get(option):
+        case None:
+            return []
+        case ast.Dict(keys, values):
+            return list(zip(keys, values, strict=True))
+    raise ValueError(f"{option} must be written as {{key: value}}")
+
+
+def _needs_at(row: Row) -> dict[int, str]:
+    pairs = _mapping(row, "needs_at")
+    return {_number(sew): _text(names, row) for sew, names in pairs}
+
+
+def _number(source: ast.expr | None) -> int:
+    if not (isinstance(source, ast.Constant) and isinstance(source.value, int)):
+        raise ValueError(f"expected a whole number, not {source and ast.unparse(source)}")
+    return source.value
+
+
+def _with_reserved(operands: tuple[Operand, ...], row: Row) -> tuple[Operand, ...]:
+    by_name = {operand.name: operand for operand in operands}
+    for key, value in _mapping(row, "reserved"):
+        if not isinstance(key, ast.Name) or key.id not in by_name:
+            raise ValueError("reserved takes operands and values, as in {rd: 0}")
+        place = by_name[key.id].field
+        place = replace(place, reserved=(*place.reserved, _number(value)))
+        by_name[key.id] = replace(by_name[key.id], field=place)
+    return tuple(by_name.values())
 
 
 def _flag(row: Row, option: str) -> bool:
@@ -223,7 +300,7 @@ def _text(source: ast.expr, row: Row) -> str:
         content = row.get(found[1])
         return str(content.value) if isinstance(content, ast.Constant) else found[0]
 
-    return _PLACEHOLDER.sub(cell, source.value)
+    return _PLACEHOLDER.sub(cell, source.value) if "{" in source.value else source.value
 
 
 def _through_cells(source: ast.expr | None, scope: Scope) -> ast.expr | None:
@@ -237,17 +314,17 @@ def _operand(parameter: ast.arg, encoding: Encoding, scope: Scope) -> Operand:
     if isinstance(annotation, ast.Subscript):
         element, annotation = annotation.slice, _through_cells(annotation.value, scope)
     if isinstance(element, ast.Tuple) and len(element.elts) == 2:
-        count = ast.literal_eval(_through_cells(element.elts[1], scope) or "")
+        count = _number(_through_cells(element.elts[1], scope))
+        if not 1 <= count <= 8:
+            raise ValueError(f"operand {name} must span 1 to 8 registers")
         element = element.elts[0]
     if not isinstance(annotation, ast.Name) or annotation.id not in _KINDS:
         raise ValueError(f"operand {name} must be one of {', '.join(_KINDS)}")
     kind = _KINDS[annotation.id]
-    if name in encoding.fields:
-        place = Field(encoding.fields[name], signed=kind in (Kind.IMMEDIATE, Kind.OFFSET))
-    elif name in REGISTER_NUMBERS:
+    if name in REGISTER_NUMBERS and name not in encoding.fields:
         place = Field((), bias=REGISTER_NUMBERS[name][1])
     else:
-        raise ValueError(f"operand {name} is not in the encoding")
+        place = encoding.field(name, signed=kind in (Kind.IMMEDIATE, Kind.OFFSET))
     return Operand(name, kind, place, element, count)
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +13,19 @@ from rivloom.errors import MalformedError, suggestion
 from rivloom.expr import LANE, DType, Expr, build
 from rivloom.expr.dtypes import BOOL, DTYPES, INDEX, integer
 from rivloom.expr.node import node
-from rivloom.isa.behaviour import MEMORY, VL, Behaviour, Do, Jump, Lanes, Set, Statement, When
+from rivloom.isa.behaviour import (
+    BIT_COUNTS,
+    ESTIMATES,
+    MEMORY,
+    VL,
+    Behaviour,
+    Do,
+    Jump,
+    Lanes,
+    Set,
+    Statement,
+    When,
+)
 from rivloom.isa.instruction import VECTOR_KINDS, DescriptionError, Instruction, Kind, Operand
 
 Names = dict[str, Any]
@@ -43,13 +54,20 @@ _CORE_FUNCTIONS = (
     "environment_call",
     "environment_break",
     "prefetch",
+    "reserve",
+    "release",
+    "refetch",
+    "stop_at_fault",
 )
 _STATE = {
     "lane": LANE,
     "vl": VL,
     "vlmax": expr.var("vlmax", interval=(0, 65536)),
     "vlenb": expr.var("vlenb", interval=(4, 8192)),
+    "vxrm": expr.var("vxrm", interval=(0, 3)),
 }
+_ELEMENT_TYPES = {"Int": "i", "UInt": "u", "Float": "f", "BFloat": "bf"}
+_MOST_REPEATS = 64
 _FAULTS = (MalformedError, ArithmeticError, ValueError, TypeError, AttributeError, RecursionError)
 
 
@@ -61,11 +79,12 @@ class _NoSuchTypeError(ValueError):
 def operand_types(instruction: Instruction, xlen: int, sew: int) -> tuple[DType, ...] | None:
     """Each operand's type, or None if the instruction has no form for this element width."""
     elaborator = _Elaborator(instruction, xlen, sew)
-    with elaborator.at(instruction.definition):
-        try:
-            types = tuple(map(elaborator.type_of, instruction.operands))
-        except _NoSuchTypeError:
-            return None
+    try:
+        types = tuple(map(elaborator.type_of, instruction.operands))
+    except _NoSuchTypeError:
+        return None
+    except _FAULTS as error:
+        raise elaborator.fault(instruction.definition, error) from None
     return types if all(dtype.bits <= 64 for dtype in types) else None
 
 
@@ -102,6 +121,27 @@ def _core_function(name: str, result: DType) -> Callable[..., Expr]:
     return lambda *args: node("call", result, tuple(_typed(a, result) for a in args), name)
 
 
+def _primitive(name: str, *, on_floats: bool, to_floats: bool | None = None) -> Callable[..., Expr]:
+    """An operator that only behaviours have. With `to_floats`, its first argument is the result's
+    type, which is a float or not as that says; otherwise the result has the operand's type."""
+
+    def apply(*arguments: Any) -> Expr:
+        dtype, value = (arguments[0].dtype, *arguments) if to_floats is None else arguments
+        if value.dtype.is_float != on_floats:
+            raise ValueError(f"{name} cannot take {value.dtype}")
+        if to_floats not in (None, dtype.is_float):
+            raise ValueError(f"{name} cannot give {dtype}")
+        return node(name, dtype, (value,))
+
+    return apply
+
+
+def _field_of(name: str, dtype: DType, field: int) -> Expr:
+    """The element at `lane` in one group of a segment operand. Each group takes whole registers."""
+    group = expr.maximum(_STATE["vlmax"], _STATE["vlenb"] // (dtype.bits // 8))
+    return expr.load(name, dtype, LANE + group * field)
+
+
 @cache
 def _vocabulary(xlen: int) -> Names:
     """The types, state and functions that every record can name."""
@@ -129,7 +169,11 @@ def _vocabulary(xlen: int) -> Names:
         "abs": lambda value: expr.unary("abs", value),
         "sqrt": lambda value: expr.unary("sqrt", value),
         "copysign": lambda magnitude, sign: expr.binary("copysign", magnitude, sign),
-        "classify": lambda dtype, value: node("classify", dtype, (value,)),
+        "classify": _primitive("classify", on_floats=True, to_floats=False),
+        "round_to_odd": _primitive("round_to_odd", on_floats=True, to_floats=True),
+        "saturate": _primitive("saturate", on_floats=False, to_floats=False),
+        **{name: _primitive(name, on_floats=False) for name in BIT_COUNTS},
+        **{name: _primitive(name, on_floats=True) for name in ESTIMATES},
         "bitcast": lambda dtype, value: expr.bitcast(value, dtype),
         "rint": lambda dtype, value: expr.rint(value, dtype),
         "fold": expr.fold,
@@ -148,13 +192,9 @@ class _Elaborator:
         self._sew = sew
         self._operands = {operand.name: operand for operand in instruction.operands}
 
-    @contextmanager
-    def at(self, source: ast.stmt) -> Iterator[None]:
-        try:
-            yield
-        except _FAULTS as error:
-            where = f"{self._instruction.file}:{source.lineno}: {self._instruction.mnemonic}"
-            raise DescriptionError(f"{where}: {error}") from None
+    def fault(self, source: ast.stmt, error: Exception) -> DescriptionError:
+        where = f"{self._instruction.file}:{source.lineno}: {self._instruction.mnemonic}"
+        return DescriptionError(f"{where}: {error}")
 
     def type_of(self, operand: Operand) -> DType:
         if operand.type is None and (operand.kind is Kind.F or operand.kind in VECTOR_KINDS):
@@ -167,8 +207,10 @@ class _Elaborator:
     def block(self, statements: Sequence[ast.stmt], names: Names, in_lanes: bool) -> Behaviour:
         result: list[Statement] = []
         for statement in statements:
-            with self.at(statement):
+            try:
                 result += self._statement(statement, names, in_lanes)
+            except _FAULTS as error:
+                raise self.fault(statement, error) from None
         return tuple(result)
 
     def _statement(self, source: ast.stmt, names: Names, in_lanes: bool) -> Behaviour:
@@ -196,6 +238,8 @@ class _Elaborator:
             case ast.For(ast.Name("lane"), ast.Call(ast.Name("range"), [count]), body, []):
                 limit = expr.cast(_typed(self.value(count, names), INDEX), INDEX)
                 return (Lanes(limit, self.block(body, dict(names), True)),)
+            case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [count]), body, []):
+                return self._repeated(name, self.value(count, names), body, names, in_lanes)
             case _:
                 raise ValueError(f"a behaviour cannot contain `{ast.unparse(source)[:40]}`")
         if isinstance(effect, Set) and not in_lanes and effect.target.varying:
@@ -203,6 +247,21 @@ class _Elaborator:
         if isinstance(effect, Set) and not in_lanes and effect.value.varying:
             raise ValueError("a value for each lane cannot go into a single register")
         return () if effect is None else (effect,)
+
+    def _repeated(
+        self, name: str, count: Any, body: Sequence[ast.stmt], names: Names, in_lanes: bool
+    ) -> Behaviour:
+        """A loop, written out. In one over `field`, a segment operand stands for that field."""
+        if not isinstance(count, int) or count > _MOST_REPEATS:
+            raise ValueError(f"only a loop over `lane` may vary, or pass {_MOST_REPEATS} rounds")
+        segments = [o.name for o in self._operands.values() if o.kind is Kind.V and o.count > 1]
+        result: Behaviour = ()
+        for index in range(count):
+            inner = names | {name: index}
+            if name == "field":
+                inner |= {each: _field_of(each, names[each].dtype, index) for each in segments}
+            result += self.block(body, inner, in_lanes)
+        return result
 
     def _assignment(
         self, source: ast.expr, value: Any, names: Names, in_lanes: bool
@@ -254,8 +313,8 @@ class _Elaborator:
             return names[name]
         if (bound := self._instruction.scope.get(name)) is not None:
             return bound if isinstance(bound, ast.FunctionDef) else self.value(bound, names)
-        if name in ("Int", "UInt", "Float"):
-            return _named_type(name[0].lower(), self._sew)
+        if name in _ELEMENT_TYPES:
+            return _named_type(_ELEMENT_TYPES[name], self._sew)
         if name == "SEW":
             return self._sew
         if name not in self._vocabulary:

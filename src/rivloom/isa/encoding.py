@@ -7,9 +7,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-_FIELD = re.compile(r"([A-Za-z_]\w*)(?:\[([\d:|]+)\])?")
+_FIELD = re.compile(r"([A-Za-z_]\w*)(?:\[([\d:|]+)\]|')?")
 _USUAL_WIDTHS = {"vm": 1, "rm": 3}
 _REGISTER_WIDTH = 5
+_PRIMED_WIDTH, _FIRST_PRIMED = 3, 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Field:
     pieces: tuple[Piece, ...]
     signed: bool = False
     bias: int = 0
+    reserved: tuple[int, ...] = ()
+    """Values that make the word another instruction, or none."""
+    extends_to: int = 0
+    """If set, a signed field is spelt as an unsigned number of this many bits, as `c.lui`'s is."""
 
     @cached_property
     def width(self) -> int:
@@ -35,10 +40,18 @@ class Field:
 
     @cached_property
     def values(self) -> range:
-        """Everything that the field can hold. Low bits that it omits are zero."""
+        """The span of what the field `holds`. Low bits that it omits are zero."""
         step = 1 << min((piece.value_bit for piece in self.pieces), default=0)
+        if self.extends_to:
+            return range(0, 1 << self.extends_to, step)
         low = self.bias - (1 << self.width - 1 if self.signed else 0)
         return range(low, low + (1 << self.width), step)
+
+    def holds(self, value: int) -> bool:
+        fits = (
+            self.extract(self.insert(value)) == value if self.extends_to else value in self.values
+        )
+        return fits and value not in self.reserved
 
     def insert(self, value: int) -> int:
         word = 0
@@ -53,7 +66,7 @@ class Field:
         for piece in self.pieces:
             value |= (word >> piece.word_bit & (1 << piece.width) - 1) << piece.value_bit
         if self.signed and value >> self.width - 1:
-            value -= 1 << self.width
+            value += (self.extends_to and 1 << self.extends_to) - (1 << self.width)
         return value + self.bias
 
 
@@ -65,12 +78,20 @@ class Encoding:
     match: int
     """Their values."""
     fields: dict[str, tuple[Piece, ...]]
+    primed: frozenset[str] = frozenset()
+    """The fields, such as `rd'`, whose three bits name registers 8 to 15."""
+
+    def field(self, name: str, signed: bool) -> Field:
+        if name not in self.fields:
+            raise ValueError(f"operand {name} is not in the encoding")
+        return Field(self.fields[name], signed, _FIRST_PRIMED if name in self.primed else 0)
 
 
 def parse_encoding(text: str) -> Encoding:
     """Read a pattern such as `imm[12|10:5] rs2 rs1 000 imm[4:1|11] 1100011`, highest bit first.
 
-    A field without bit numbers is five bits wide, except `vm` (one) and `rm` (three).
+    A field without bit numbers is five bits wide, except `vm` (one), and `rm` and a
+    primed register such as `rd'` (three).
     """
     position = mask = match = 0
     fields: dict[str, list[Piece]] = defaultdict(list)
@@ -83,7 +104,8 @@ def parse_encoding(text: str) -> Encoding:
         parsed = _FIELD.fullmatch(token)
         if parsed is None:
             raise ValueError(f"{token!r} in the encoding is neither bits nor a field")
-        name, runs = parsed.groups(f"{_USUAL_WIDTHS.get(token, _REGISTER_WIDTH) - 1}:0")
+        usual = _PRIMED_WIDTH if token.endswith("'") else _USUAL_WIDTHS.get(token, _REGISTER_WIDTH)
+        name, runs = parsed.groups(f"{usual - 1}:0")
         for run in reversed(runs.split("|")):
             high, _, low = run.partition(":")
             piece = Piece(position, int(low or high), int(high) - int(low or high) + 1)
@@ -93,4 +115,5 @@ def parse_encoding(text: str) -> Encoding:
             position += piece.width
     if position not in (16, 32):
         raise ValueError(f"the encoding has {position} bits, not 16 or 32")
-    return Encoding(position, mask, match, {name: tuple(fields[name]) for name in fields})
+    primed = frozenset(token[:-1] for token in text.split() if token.endswith("'"))
+    return Encoding(position, mask, match, {name: tuple(fields[name]) for name in fields}, primed)

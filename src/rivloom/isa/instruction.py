@@ -16,7 +16,7 @@ Scope = Mapping[str, ast.expr | ast.FunctionDef]
 
 BUILT_IN_PREFIX = "rivloom/"
 """What the names of our own description files start with. A user's have no folder."""
-ELEMENT_NAMES = frozenset({"Int", "UInt", "Float", "SEW"})
+ELEMENT_NAMES = frozenset({"Int", "UInt", "Float", "BFloat", "SEW"})
 
 
 class Kind(Enum):
@@ -54,7 +54,7 @@ class Operand:
     type: ast.expr | None
     """Its element type, which may depend on XLEN and SEW."""
     count: int = 1
-    """How many registers a `Whole` operand spans."""
+    """How many registers a `Whole` operand spans, or how many groups a `V` does: one a field."""
 
 
 class DescriptionError(Error):
@@ -79,6 +79,10 @@ class Instruction:
     file: str
     definition: ast.FunctionDef = field(repr=False)
     scope: Scope = field(repr=False)
+    needs_at: Mapping[int, frozenset[str]] = field(default_factory=dict)
+    """By SEW, extensions that it needs in place of those that its element types would."""
+    full_form: Instruction | None = None
+    """The instruction that a short form stands for."""
 
     def __repr__(self) -> str:
         return self.mnemonic
@@ -99,13 +103,21 @@ class Instruction:
     @cached_property
     def uses_vtype(self) -> bool:
         """Whole-register loads, stores and moves are the vector instructions that do not."""
-        return any(operand.kind in (Kind.V, Kind.FIRST) for operand in self.operands)
+        typed = any(operand.kind in (Kind.V, Kind.FIRST) for operand in self.operands)
+        return typed or (self.is_vector and self.mentions("vl"))
+
+    @cached_property
+    def fields(self) -> int:
+        """How many fields its segments have. One, unless it is a segment access."""
+        return max(
+            (operand.count for operand in self.operands if operand.kind is Kind.V), default=1
+        )
 
     @cached_property
     def uses_sew(self) -> bool:
         """False for those, such as unit-stride loads, that see only the ratio of SEW to LMUL."""
         types = [operand.type for operand in self.operands if operand.type is not None]
-        return not ELEMENT_NAMES.isdisjoint(self._names([*types, *self.definition.body])[0])
+        return not ELEMENT_NAMES.isdisjoint(self._names(types)[0] | self._body_names[0])
 
     @cached_property
     def reads(self) -> tuple[int, ...]:
@@ -138,11 +150,28 @@ class Instruction:
                     f"{self.mnemonic} cannot encode {value} as {operand.name}: "
                     f"it takes {allowed[0]} to {allowed[-1]}{step}"
                 )
+            if not operand.field.holds(value):
+                raise Error(f"{self.mnemonic} cannot encode {value} as {operand.name}")
             word |= operand.field.insert(value)
         return word
 
     def decode(self, word: int) -> tuple[int, ...]:
         return tuple(operand.field.extract(word) for operand in self.operands)
+
+    def matches(self, word: int) -> bool:
+        """Whether the word has its fixed bits, and no reserved value in a field."""
+        return word & self.encoding.mask == self.encoding.match and not any(
+            operand.field.extract(word) in operand.field.reserved for operand in self.operands
+        )
+
+    def expand(self, values: Sequence[int]) -> tuple[Instruction, tuple[int, ...]]:
+        """The full form and its operands. Any but a short form is its own."""
+        if self.full_form is None:
+            return self, tuple(values)
+        named = {operand.name: value for operand, value in zip(self.operands, values, strict=True)}
+        names = (operand.name for operand in self.full_form.operands)
+        sources = (name if name in named else ast.unparse(self.scope[name]) for name in names)
+        return self.full_form, tuple(named[source] for source in sources)
 
     def _registers_among(self, names: set[str]) -> tuple[int, ...]:
         return tuple(
@@ -176,6 +205,12 @@ class Instruction:
                         read |= inside[0] - inside[1] - {arg.arg for arg in bound.args.args}
                     elif bound is not None:
                         pending.append(bound)
+                case ast.Name() | ast.Constant():
+                    pass
+                case ast.BinOp(left, _, right):
+                    pending += left, right
+                case ast.Call(function, arguments):
+                    pending += function, *arguments
                 case _:
                     if isinstance(current, ast.AugAssign) and isinstance(current.target, ast.Name):
                         read.add(current.target.id)

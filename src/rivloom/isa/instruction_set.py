@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from rivloom.errors import Error, suggestion
 from rivloom.expr import DType
-from rivloom.expr.dtypes import F16, F32, F64
+from rivloom.expr.dtypes import BF16, F16, F32, F64
 from rivloom.isa.description import Description, built_in_description
 from rivloom.isa.elaborate import operand_types
 from rivloom.isa.instruction import VECTOR_KINDS, Instruction
 
 _ISA_STRING = re.compile(r"rv(32|64)([ig][a-wy]*)((?:_?[xz][a-z0-9]+)(?:_[xz][a-z0-9]+)*)?")
-_VECTOR_FLOATS = {F16: "zvfh", F32: "zve32f", F64: "zve64d"}
+_VECTOR_FLOATS = {F16: "zvfh", BF16: "zvfbfmin", F32: "zve32f", F64: "zve64d"}
+_VECTOR_LENGTHS = {f"zvl{1 << power}b": 1 << power for power in range(5, 17)}
 _OPCODE = 0x7F
 ELEMENT_WIDTHS = (8, 16, 32, 64)
 
@@ -33,15 +35,24 @@ class InstructionSet:
     description: Description
     subset: frozenset[str] | None = None
     """The only mnemonics that it has of the extensions' own, if it does not have them all."""
+    least_vlen: int = 0
+    """What V or a Zvl extension demands. Those name no instruction, so `extensions` omits them."""
 
     @cached_property
     def instructions(self) -> dict[str, Instruction]:
         available = self.extensions | {f"rv{self.xlen}"}
         return {
             each.mnemonic: each
-            for each in self.description.instructions
+            for each in (*self._borrowed(), *self.description.instructions)
             if each.needs <= available and (self.subset is None or each.mnemonic in self.subset)
         }
+
+    def _borrowed(self) -> Iterator[Instruction]:
+        """Instructions that an extension includes from another, which the target may lack."""
+        for name in sorted(self.extensions & self.description.borrowed.keys()):
+            for each in self.description.instructions:
+                if each.mnemonic in self.description.borrowed[name]:
+                    yield replace(each, needs=each.needs & {"rv32", "rv64"} | {name})
 
     def __getitem__(self, mnemonic: str) -> Instruction:
         if mnemonic not in self.instructions:
@@ -60,6 +71,8 @@ class InstructionSet:
     def types(self, instruction: Instruction, sew: int) -> tuple[DType, ...] | None:
         """The operands' types at this element width, or None if the target lacks one of them."""
         types = operand_types(instruction, self.xlen, sew if instruction.uses_sew else 8)
+        if sew in instruction.needs_at:
+            return types if instruction.needs_at[sew] <= self.extensions else None
         for operand, dtype in zip(instruction.operands, types or (), strict=False):
             if operand.kind in VECTOR_KINDS and not self._holds_in_vectors(dtype):
                 return None
@@ -73,7 +86,7 @@ class InstructionSet:
     def identify(self, word: int) -> Instruction | None:
         """The instruction that a word encodes, if the target has it."""
         candidates = self._by_opcode.get(word & _OPCODE, ())
-        return next((i for i in candidates if word & i.encoding.mask == i.encoding.match), None)
+        return next((each for each in candidates if each.matches(word)), None)
 
     @cached_property
     def _by_opcode(self) -> dict[int, list[Instruction]]:
@@ -95,6 +108,8 @@ def instruction_set(isa: str, description: Description | None = None) -> Instruc
     if parsed is None:
         raise Error(f"{isa!r} is not an ISA string such as rv32imf or rv64gcv_zba")
     pending = [*parsed[2], *filter(None, (parsed[3] or "").split("_"))]
+    lengths = [_VECTOR_LENGTHS[name] for name in pending if name in _VECTOR_LENGTHS]
+    pending = [name for name in pending if name not in _VECTOR_LENGTHS]
     extensions: set[str] = set()
     while pending:
         if (name := pending.pop()) not in description.extensions:
@@ -102,4 +117,8 @@ def instruction_set(isa: str, description: Description | None = None) -> Instruc
             raise Error(f"no description defines the extension {name!r} of {isa}. {hint}")
         extensions.add(name)
         pending += description.extensions[name] - extensions
-    return InstructionSet(isa.lower(), int(parsed[1]), frozenset(extensions), description)
+    if lengths and "zve32x" not in extensions:
+        raise Error(f"{isa} gives a vector length but no vectors. Add v or a zve extension")
+    least_vlen = max([128 if "v" in extensions else 0, *lengths])
+    xlen = int(parsed[1])
+    return InstructionSet(isa.lower(), xlen, frozenset(extensions), description, None, least_vlen)

@@ -24,10 +24,16 @@ class Group:
     emul: float
     element_bits: int
     scales_with_lmul: bool = False
+    fields: int = 1
+    """A segment access has a group for each field, one after another."""
+
+    @property
+    def alignment(self) -> int:
+        return max(1, int(self.emul))
 
     @property
     def registers(self) -> range:
-        return range(self.first, self.first + max(1, int(self.emul)))
+        return range(self.first, self.first + self.alignment * self.fields)
 
     def overlaps(self, other: Group) -> bool:
         return self.first in other.registers or other.first in self.registers
@@ -38,7 +44,7 @@ _MASK = Group(0, 1, 1)
 
 def group_of(operand: Operand, dtype: DType, register: int, vtype: VType | None) -> Group:
     if operand.kind is Kind.V and dtype is not BOOL and vtype is not None:
-        return Group(register, vtype.lmul * dtype.bits / vtype.sew, dtype.bits, True)
+        return Group(register, vtype.lmul * dtype.bits / vtype.sew, dtype.bits, True, operand.count)
     return Group(register, operand.count, 1 if dtype is BOOL else dtype.bits)
 
 
@@ -76,6 +82,22 @@ def vector_problem(
     isa: InstructionSet, instruction: Instruction, values: Sequence[int], vtype: VType | None
 ) -> str | None:
     """Why a vector instruction is illegal under `vtype`, if it is. None stands for `vill`."""
+    if problem := trapping_problem(isa, instruction, values, vtype):
+        return problem
+    types = isa.types(instruction, vtype.sew if vtype else 8) or ()
+    groups = groups_of(instruction, types, values, vtype)
+    sources = [groups[position] for position in instruction.reads if position in groups]
+    for one, other in combinations(sources + [_MASK] * is_masked(instruction, values), 2):
+        if one.overlaps(other) and one.element_bits != other.element_bits:
+            return f"it reads v{max(one.first, other.first)} at two element widths"
+    return None
+
+
+def trapping_problem(
+    isa: InstructionSet, instruction: Instruction, values: Sequence[int], vtype: VType | None
+) -> str | None:
+    """As `vector_problem`, but one register may be read at two element widths. That is reserved
+    too, yet its result is plain, and other compilers' programs need not trap on it."""
     if instruction.uses_vtype and vtype is None:
         return "no valid vector type is set"
     types = isa.types(instruction, vtype.sew if vtype else 8)
@@ -83,9 +105,9 @@ def vector_problem(
         return f"the target has no form of it for {vtype}"
     groups = groups_of(instruction, types, values, vtype)
     for group in groups.values():
-        if not 1 / 8 <= group.emul <= 8:
-            return f"it needs a group of {group.emul:g} registers"
-        if group.first % len(group.registers):
+        if group.emul < 1 / 8 or len(group.registers) > 8:
+            return f"it needs a group of {group.emul * group.fields:g} registers"
+        if group.first % group.alignment or group.registers.stop > 32:
             return f"v{group.first} cannot start a group of {len(group.registers)} registers"
     for position in instruction.writes:
         if instruction.operands[position].kind is not Kind.V:
@@ -99,10 +121,6 @@ def vector_problem(
                 instruction.disjoint or not _may_overlap(destination, groups[read])
             ):
                 return f"its destination overlaps the source v{groups[read].first}"
-    sources = [groups[position] for position in instruction.reads if position in groups]
-    for one, other in combinations(sources + [_MASK] * is_masked(instruction, values), 2):
-        if one.overlaps(other) and one.element_bits != other.element_bits:
-            return f"it reads v{max(one.first, other.first)} at two element widths"
     return None
 
 

@@ -50,6 +50,9 @@ CSRS = {
     "vl": 0xC20,
     "vtype": 0xC21,
     "vlenb": 0xC22,
+    "cycleh": 0xC80,
+    "timeh": 0xC81,
+    "instreth": 0xC82,
     "mhartid": 0xF14,
 }
 ROUNDING_MODES = {"rne": 0, "rtz": 1, "rdn": 2, "rup": 3, "rmm": 4, "dyn": 7}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from rivloom.expr import DType, Expr
-from rivloom.expr.dtypes import BOOL, F32, F64
+from rivloom.expr import DType, Expr, const
+from rivloom.expr.dtypes import BF16, BOOL, F16, F32, F64
+from rivloom.isa.behaviour import BIT_COUNTS, ESTIMATES
 
 _INTEGER_OPERATORS = {
     "add": "{0} + {1}",
@@ -89,6 +90,13 @@ class CExpressions:
             return self._conversion(op, dtype, source, args[0])
         if op == "bitcast":
             return args[0]
+        if op == "saturate":
+            low, high = map(const, _shared_limits(dtype, source), (source, source))
+            return f"SATURATE({args[0]}, {self.text(low)}, {self.text(high)})"
+        if op == "round_to_odd":
+            return f"convert_to_odd({_STATUS}, {_format(dtype)}, {_format(source)}, {args[0]})"
+        if op in BIT_COUNTS:
+            return f"{op}((uint{source.bits}_t){args[0]}, {source.bits})"
         if source.is_float:
             return self._float_operator(op, source, args)
         return _INTEGER_OPERATORS[op].format(
@@ -99,9 +107,6 @@ class CExpressions:
             last_bit=source.bits - 1,
         )
 
-    def _on_host(self, *types: DType) -> bool:
-        return self._host_floats and all(t in (F32, F64) for t in types if t.is_float)
-
     def _float_operator(self, op: str, dtype: DType, args: list[str]) -> str:
         if op in _SIGN_OPERATORS:
             return _SIGN_OPERATORS[op].format(*args, sign=f"{1 << dtype.bits - 1:#x}ull")
@@ -109,13 +114,19 @@ class CExpressions:
             return "!" + self._float_operator("eq", dtype, args)
         if op == "classify":
             return f"soft_classify({_format(dtype)}, {args[0]})"
-        if self._on_host(dtype):
+        if self._host_floats and dtype in (F16, F32, F64) and op not in ESTIMATES:
             return f"host_{op}_{dtype}({', '.join(args)})"
         return f"soft_{op}({_STATUS}, {_format(dtype)}, {', '.join(args)})"
 
     def _conversion(self, op: str, to: DType, source: DType, value: str) -> str:
-        if to.is_float and self._on_host(to, source):
+        # Halves are rounded from a single, which must therefore be exact or overflow them anyway.
+        rounds_twice = (to is F16 and source is F64) or (to is BF16 and source is not F32)
+        if to.is_float and self._host_floats and not rounds_twice:
             return f"bits_{to}({f'{source}({value})' if source.is_float else value})"
+        if source.is_float and not to.is_float and self._host_floats:
+            number = f"{source}({value})"
+            number = f"NEAREST({number})" if op == "rint" else number
+            return f"TO_INTEGER({c_type(to)}, {number}, {', '.join(map(_integer, to.limits))})"
         if to.is_float and source.is_float:
             return f"soft_convert({_STATUS}, {_format(to)}, {_format(source)}, {value})"
         if to.is_float:
@@ -126,6 +137,10 @@ class CExpressions:
                 f"{function}({_STATUS}, {_format(source)}, {value}, {to.bits}, {int(to.is_signed)})"
             )
         return value
+
+
+def _shared_limits(one: DType, other: DType) -> tuple[int, int]:
+    return max(one.limits[0], other.limits[0]), min(one.limits[1], other.limits[1])
 
 
 def _integer(value: int) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from rivloom.expr import LANE, Expr, binary, cast, substitute, var, walk
+from rivloom.expr import LANE, Expr, binary, cast, substitute, var
 from rivloom.expr.dtypes import BOOL, DType
 from rivloom.isa.behaviour import MEMORY, VL, Behaviour, Do, Jump, Lanes, Set, Statement, When
 from rivloom.isa.description import Description
@@ -19,13 +19,22 @@ from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
 from rivloom.isa.instruction_set import ELEMENT_WIDTHS
 from rivloom.sim.c_expressions import CExpressions, c_type, canonical_nan
 
-_SUPPORT = ("softfloat.c", "host_float.h", "memory.c", "system.c")
+_SUPPORT = (
+    "softfloat.c",
+    "estimates.c",
+    "host_float.h",
+    "integers.h",
+    "lanes.h",
+    "memory.c",
+    "system.c",
+)
 _STATE = {
     "pc": "(Word)hart->r.pc",
     "next_pc": "(Word)(hart->r.pc + op->size)",
     "vl": "(int64_t)hart->r.vl",
     "vlmax": "(int64_t)hart->vlmax",
     "vlenb": "(int64_t)hart->r.vlenb",
+    "vxrm": "vxrm",
     "lane": "lane",
 }
 
@@ -33,7 +42,7 @@ _STATE = {
 class Variant(Enum):
     GENERAL = "general"
     MASKED = "masked"
-    """With the host's floats."""
+    """With the host's floats, if it has any."""
     FAST = "fast"
     """With the host's floats, and unmasked."""
 
@@ -45,21 +54,23 @@ class Batch:
     file: str
     variant: Variant
     sew: int | None
-    """None stands for every width. General bodies are quick to compile, so they go together."""
+    """None for the bodies that do not depend on it."""
+    segments: bool
+    """Segment accesses are many and seldom used, so they go apart."""
 
 
 def variant_for(
     instruction: Instruction, types: tuple[DType, ...], *, masked: bool, host_floats: bool
 ) -> Variant:
     has_floats = any(dtype.is_float for dtype in types)
-    if has_floats and host_floats:
-        return Variant.MASKED if masked else Variant.FAST
-    return Variant.FAST if instruction.is_vector and not (has_floats or masked) else Variant.GENERAL
+    if instruction.fields > 1 or (has_floats and not host_floats):
+        return Variant.GENERAL
+    return Variant.MASKED if masked else Variant.FAST
 
 
 def batch_of(instruction: Instruction, sew: int, variant: Variant) -> Batch:
-    by_width = instruction.uses_sew and variant is not Variant.GENERAL
-    return Batch(instruction.file, variant, sew if by_width else None)
+    width = sew if instruction.uses_sew else None
+    return Batch(instruction.file, variant, width, instruction.fields > 1)
 
 
 def body_name(instruction: Instruction, sew: int) -> str:
@@ -76,7 +87,8 @@ def core_source(xlen: int) -> str:
 def batch_source(description: Description, xlen: int, batch: Batch) -> str:
     lines = _prelude(xlen)
     for instruction in description.instructions:
-        if instruction.file != batch.file or f"rv{96 - xlen}" in instruction.needs:
+        elsewhere = instruction.file != batch.file or instruction.full_form is not None
+        if elsewhere or f"rv{96 - xlen}" in instruction.needs:
             continue
         for sew in ELEMENT_WIDTHS if instruction.uses_sew else ELEMENT_WIDTHS[:1]:
             if batch_of(instruction, sew, batch.variant) != batch:
@@ -114,19 +126,24 @@ class _Body(CExpressions):
         self._instruction = instruction
         self._types = types
         self._fast = variant is Variant.FAST
+        self._access = "field" if instruction.fields > 1 else "element"
         self._positions = {operand.name: at for at, operand in enumerate(instruction.operands)}
         self._locals: set[Expr] = set()
 
     def function(self, xlen: int, sew: int) -> Iterator[str]:
         instruction = self._instruction
         statements = list(self._block(behaviour_of(instruction, xlen, sew)))
-        rare = not self._host_floats and len(_variants(instruction, self._types)) > 1
+        rare = not self._host_floats
         name = body_name(instruction, sew)
         yield f"EXPORT {'__attribute__((cold)) ' * rare}void {name}(Hart *hart, Operation *op) {{"
         if any(dtype.is_float for dtype in self._types):
             yield "hart->r.status.rounding = op->rounding;"
         yield from map(self._read_operand, range(len(instruction.operands)))
         yield from sorted(f"{c_type(local.dtype)} {self.leaf(local)};" for local in self._locals)
+        if instruction.mentions("vxrm"):
+            yield "const uint8_t vxrm = hart->r.vxrm;"
+        if instruction.mentions("saturate"):
+            statements = ["uint8_t saturated = 0;", *statements, "hart->r.vxsat |= saturated;"]
         yield from statements
         yield from filter(None, map(self._write_operand, instruction.writes))
         yield "}"
@@ -158,8 +175,14 @@ class _Body(CExpressions):
         position = self._positions.get(found.value)
         if position is None or self._instruction.operands[position].kind not in VECTOR_KINDS:
             return None
-        subscript = self.text(found.args[0]) if found.args else "lane" if found.varying else "0"
-        return f"o{position}", subscript
+        if not found.args:
+            return f"o{position}", "lane" if found.varying else "0"
+        return f"o{position}", f"within({self.text(found.args[0])}, {self._room(position)})"
+
+    def _room(self, position: int) -> str:
+        """How many elements lie between an operand's start and the end of the register file."""
+        bits = 1 if self._types[position] is BOOL else self._types[position].bits
+        return f"room_from(hart, op->operands[{position}], {bits})"
 
     def leaf(self, found: Expr) -> str:
         if found.op == "number":
@@ -167,7 +190,8 @@ class _Body(CExpressions):
         if found.op == "call":
             return f"{found.value}({', '.join(['hart', *map(self.text, found.args)])})"
         if found.op == "load" and found.value == MEMORY:
-            return f"load_element(hart, op, {self.text(found.args[0])}, {found.dtype.bits // 8})"
+            address, size = self.text(found.args[0]), found.dtype.bits // 8
+            return f"load_{self._access}(hart, op, {address}, {size})"
         if element := self._element(found):
             return ("mask_bit({}, {})" if found.dtype is BOOL else "{}[{}]").format(*element)
         if found.value in self._positions:
@@ -200,18 +224,30 @@ class _Body(CExpressions):
     def _assign(self, target: Expr, value: str) -> str:
         if target.op == "load" and target.value == MEMORY:
             address, size = self.text(target.args[0]), target.dtype.bits // 8
-            return f"store_element(hart, op, {address}, {size}, {value});"
+            return f"store_{self._access}(hart, op, {address}, {size}, {value});"
         if (element := self._element(target)) and target.dtype is BOOL:
             return f"set_mask_bit({', '.join(element)}, {value});"
         if target.value not in self._positions and target.value not in _STATE:
             self._locals.add(target)
         return f"{self.leaf(target)} = {value};"
 
-    def _lanes(self, loop: Lanes) -> Iterator[str]:
+    def _count(self, loop: Lanes) -> str:
+        """No description may reach the host's memory. `vl` lanes are known to fit a `V` group."""
         count = self.text(loop.count)
+        for position, operand in enumerate(self._instruction.operands):
+            if operand.kind is Kind.WHOLE or (operand.kind is Kind.V and loop.count is not VL):
+                count = f"at_most({count}, {self._room(position)})"
+        return count
+
+    def _lanes(self, loop: Lanes) -> Iterator[str]:
+        count = self._count(loop)
         if self._fast and (block := self._block_transfer(loop.body, count)):
             yield block
             return
+        match loop.body:
+            case [Set(target, value)] if self._fast and _is_mask(target) and not value.loads:
+                yield f"FILL_MASK(o{self._positions[target.value]}, {count}, {self.text(value)});"
+                return
         yield f"{{ int64_t count = {count};"
         if self._fast and _lanes_are_independent(loop.body):
             yield "INDEPENDENT_ITERATIONS"
@@ -237,10 +273,14 @@ class _Body(CExpressions):
         return f"move_block(hart, op, {self.text(base)}, {count} * {size}, {write}, {registers});"
 
 
+def _is_mask(target: Expr) -> bool:
+    return target.op == "vector" and target.dtype is BOOL
+
+
 def _lanes_are_independent(body: Behaviour) -> bool:
-    """Whether lanes may run in any order, even when the destination is also a source."""
+    """Whether several lanes may read their sources before any of them writes. Where widths differ,
+    the overlaps that RVV allows only ever overwrite elements that have been read."""
     match body:
-        case [Set(target, value)] if target.op == "vector" and target.dtype is not BOOL:
-            vectors = [found for found in walk(value) if found.op == "vector" and found is not LANE]
-            return not value.loads and all(v.dtype.bits == target.dtype.bits for v in vectors)
+        case [Set(target, value)]:
+            return target.op == "vector" and target.dtype is not BOOL and not value.loads
     return False

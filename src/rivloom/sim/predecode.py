@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from rivloom.expr import DType
 from rivloom.isa.disassembler import Decoded
 from rivloom.isa.instruction import Instruction, Kind
-from rivloom.isa.legality import groups_of, is_masked, vector_problem
+from rivloom.isa.legality import groups_of, is_masked, trapping_problem
 from rivloom.isa.registers import ROUNDING_MODES, VType
 from rivloom.isa.syntax import FILES
 from rivloom.sim.build import body_library
@@ -36,11 +36,13 @@ class IllegalInstructionError(Exception):
 
 
 def predecode(decoded: Decoded, mode: int, target: Target, host_floats: bool) -> Operation:
-    instruction, values, isa = decoded.instruction, decoded.values, target.instruction_set
-    if instruction is None:
+    isa = target.instruction_set
+    if decoded.instruction is None:
         raise IllegalInstructionError(f"{isa.name} has no such instruction")
+    instruction, values = decoded.instruction.expand(decoded.values)
+    size = decoded.instruction.size
     vtype = VType.decode(mode & MODE_VECTOR) if instruction.uses_vtype else None
-    if instruction.is_vector and (problem := vector_problem(isa, instruction, values, vtype)):
+    if instruction.is_vector and (problem := trapping_problem(isa, instruction, values, vtype)):
         raise IllegalInstructionError(problem)
     sew = vtype.sew if vtype else 8
     types = isa.types(instruction, sew) or ()
@@ -63,10 +65,10 @@ def predecode(decoded: Decoded, mode: int, target: Target, host_floats: bool) ->
         occupancy=round(timing.occupancy * TICKS) if timing.pipe else 0,
         turnaround=round(timing.turnaround * TICKS),
         unit=list(target.core.units).index(instruction.unit),
-        size=instruction.size,
+        size=size,
         rounding=rounding,
         is_branch=instruction.is_branch,
-        is_plain=instruction.size == 4 and not instruction.mentions("jump"),
+        is_plain=size == 4 and not instruction.mentions("jump"),
         pipe=target.core.pipes.index(timing.pipe) + 1 if timing.pipe else 0,
         first_result=results[0] if results else SCOREBOARD["discarded"],
         result_count=len(results),

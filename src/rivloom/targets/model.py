@@ -153,8 +153,9 @@ class Target(Table):
     @model_validator(mode="after")
     def _check_core(self) -> Self:
         if elen := self.instruction_set.elen:
-            if self.vlen < elen or not _is_power_of_two(self.vlen):
-                raise ValueError(f"vlen must be a power of two, and at least {elen}")
+            least = max(elen, self.instruction_set.least_vlen)
+            if self.vlen < least or not _is_power_of_two(self.vlen):
+                raise ValueError(f"vlen must be a power of two, and at least {least}")
             if not _is_power_of_two(self.core.datapath):
                 raise ValueError("core.datapath must be a power of two")
         for instruction in self.instruction_set.instructions.values():

@@ -4,7 +4,7 @@ models all ask here."""
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import ceil, log2
+from math import ceil, floor, log2
 
 from rivloom.isa.instruction import Instruction, Kind
 from rivloom.isa.legality import groups_of
@@ -43,8 +43,8 @@ def _timing(target: Target, instruction: Instruction, vtype: VType | None, maske
         groups = groups_of(instruction, types, [0] * len(types), vtype).values()
         registers = max(group.emul for group in groups)
         if vtype is not None and instruction.uses_vtype:
-            lanes = vtype.lanes(target.vlen)
-            sized = [g.emul for g in groups if g.scales_with_lmul]
+            lanes = vtype.lanes(target.vlen) * instruction.fields
+            sized = [g.emul * g.fields for g in groups if g.scales_with_lmul]
             registers = max(sized, default=vtype.lmul)
         beats = registers * target.vlen / target.core.datapath
         width = vtype.sew if vtype else 8
@@ -61,9 +61,13 @@ def _timing(target: Target, instruction: Instruction, vtype: VType | None, maske
 
 
 def _at(curve: Curve, beats: float) -> float:
-    """A curve is flat below its first entry and grows in proportion beyond its last."""
+    """A curve is flat below its first entry, straight between two, and grows in proportion beyond
+    its last."""
     if not isinstance(curve, tuple):
         return curve
     if beats > _LAST_BEATS:
         return curve[-1] * beats / _LAST_BEATS
-    return curve[max(0, len(curve) - 1 - round(log2(_LAST_BEATS / beats)))]
+    power = floor(log2(beats))
+    below = len(curve) - _LAST_BEATS.bit_length() + power
+    low, high = (curve[min(max(0, at), len(curve) - 1)] for at in (below, below + 1))
+    return low + (high - low) * (beats / 2.0**power - 1)

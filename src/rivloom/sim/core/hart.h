@@ -133,6 +133,7 @@ typedef struct {
 struct Hart {
     Registers r;
     uint64_t next_pc, vlmax, mstatus;
+    uint64_t reservation; // the address of the last lr, plus one; 0 if there is none
     Stop stop;
     bool jumped; // to next_pc
 

@@ -74,10 +74,8 @@ static bool soft_is_signalling(FloatFormat format, uint64_t a) {
 // Unpacking, rounding and packing
 
 static int soft_bit_length(SoftWide value) {
-    int length = 0;
-    for (int step = 64; step > 0; step /= 2)
-        if (value >> (length + step)) length += step;
-    return length + (value != 0);
+    uint64_t high = (uint64_t)(value >> 64), low = (uint64_t)value;
+    return high ? 128 - __builtin_clzll(high) : low ? 64 - __builtin_clzll(low) : 0;
 }
 
 static SoftWide soft_shift_sticky(SoftWide value, int count) {

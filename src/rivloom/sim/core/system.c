@@ -18,6 +18,9 @@ enum {
     CSR_VL = 0xc20,
     CSR_VTYPE = 0xc21,
     CSR_VLENB = 0xc22,
+    CSR_CYCLEH = 0xc80,
+    CSR_TIMEH = 0xc81,
+    CSR_INSTRETH = 0xc82,
     CSR_MHARTID = 0xf14,
 };
 
@@ -43,6 +46,9 @@ static Word read_csr(Hart *hart, Word csr) {
     case CSR_TIME: return r->cycle;
     case CSR_MINSTRET:
     case CSR_INSTRET: return r->instructions;
+    case CSR_CYCLEH:
+    case CSR_TIMEH: return XLEN == 32 ? r->cycle >> 32 : refuse_csr(hart, csr);
+    case CSR_INSTRETH: return XLEN == 32 ? r->instructions >> 32 : refuse_csr(hart, csr);
     case CSR_VL: return r->vl;
     case CSR_VTYPE: return r->mode & MODE_VILL ? (UWord)1 << (XLEN - 1) : r->mode & MODE_VTYPE;
     case CSR_VLENB: return r->vlenb ? r->vlenb : refuse_csr(hart, csr);
@@ -79,6 +85,29 @@ static Word configure_vectors(Hart *hart, UWord requested, UWord vtype) {
     hart->vlmax = legal ? ((uint64_t)r->vlenb << (lmul_log2 + 3)) / sew : 0;
     hart->ready[SCOREBOARD_VTYPE] = hart->memory.arrival;
     return r->vl = requested < hart->vlmax ? requested : hart->vlmax;
+}
+
+// A fault-only-first load ends the vector where a lane after the first would trap (section 7.7).
+static Word stop_at_fault(Hart *hart, int64_t lane, UWord address, UWord size) {
+    if (lane > 0 && lane < hart->r.vl && !find_region(hart, address, size)) hart->r.vl = lane;
+    return 0;
+}
+
+static Word reserve(Hart *hart, UWord address) { return hart->reservation = address + 1ull; }
+
+// Gives up the reservation, and returns whether it was for this address.
+static Word release(Hart *hart, UWord address) {
+    bool held = hart->reservation == address + 1ull;
+    hart->reservation = 0;
+    return held;
+}
+
+// Forgets what each address held when it last ran, so that code which was stored takes effect.
+static Word refetch(Hart *hart) {
+    for (const Region *code = hart->regions; code < hart->regions + hart->region_count; code++)
+        for (uint64_t i = 0; code->slots && code->writable && i < code->size / 2; i++)
+            code->slots[i].operation = 0;
+    return 0;
 }
 
 static Word environment_call(Hart *hart) { return hart->stop = STOP_ECALL; }
