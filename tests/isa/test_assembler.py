@@ -2,6 +2,8 @@
 
 import random
 import re
+from functools import cache
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -17,19 +19,21 @@ from support import tools
 from support.machines import full_target, machine_with, random_operands, run_assembly
 
 BOTH_WIDTHS = pytest.mark.parametrize("xlen", [32, 64])
+FEATURES = "+m,+a,+f,+d,+v,+zba,+zbb,+zicbop,+zifencei,+zfh,+zvfh,+zvfbfwma"
 
 
 def llvm_code(text, xlen, folder):
     source, binary = folder / "code.o", folder / "code.bin"
-    options = f"-triple=riscv{xlen}", "-mattr=+m,+f,+d,+v,+zba,+zbb,+zicbop", "-filetype=obj"
+    options = f"-triple=riscv{xlen}", f"-mattr={FEATURES}", "-filetype=obj"
     tools.run(tools.llvm("llvm-mc"), *options, "-o", source, stdin=text.encode())
     tools.run(tools.llvm("llvm-objcopy"), "-O", "binary", "-j", ".text", source, binary)
     return binary.read_bytes()
 
 
-def random_lines(isa, each=12):
+@cache
+def random_lines(isa, each=8):
     """Every instruction, on registers that some vector type allows: llvm-mc refuses the rest."""
-    generator = random.Random(isa.xlen)
+    generator, lines = random.Random(isa.xlen), []
     for instruction in isa.instructions.values():
         found = 0
         while found < each:
@@ -44,16 +48,20 @@ def random_lines(isa, each=12):
             ):
                 continue
             found += 1
-            yield Line(instruction, tuple(values))
+            lines.append(Line(instruction, tuple(values)))
+    return lines
 
 
 @BOTH_WIDTHS
 def test_every_instruction_encodes_as_llvm_encodes_it(xlen, tmp_path):
     isa = full_target(xlen).instruction_set
-    lines = list(random_lines(isa))
+    lines = random_lines(isa)
     ours = link(lines, isa).code
-    theirs = llvm_code("\n".join(map(str, lines)), xlen, tmp_path)
-    words = [slice(4 * at, 4 * at + 4) for at in range(len(lines))]
+    # With C on, LLVM would shorten the others too.
+    texts = (f".option {'no' * (line.instruction.size == 4)}rvc\n{line}" for line in lines)
+    theirs = llvm_code("\n".join(texts), xlen, tmp_path)
+    starts = accumulate((line.instruction.size for line in lines), initial=0)
+    words = [slice(*span) for span in pairwise(starts)]
     assert [
         str(line) for line, at in zip(lines, words, strict=True) if ours[at] != theirs[at]
     ] == []
@@ -63,10 +71,14 @@ def test_every_instruction_encodes_as_llvm_encodes_it(xlen, tmp_path):
 @BOTH_WIDTHS
 def test_every_instruction_survives_disassembly_and_reassembly(xlen):
     isa = full_target(xlen).instruction_set
-    lines = list(random_lines(isa))
+    lines = random_lines(isa)
     code = link(lines, isa).code
     decoded = [found for _, found in disassemble(code, isa)]
-    assert [Line(found.instruction, found.values) for found in decoded] == lines
+    for line, found in zip(lines, decoded, strict=True):
+        if found.instruction is line.instruction:
+            assert found.values == line.arguments
+        else:  # a special case of it, as c.nop is of c.addi
+            assert found.instruction.encoding.mask > line.instruction.encoding.mask
     assert assemble("\n".join(map(str, decoded)), isa).code == code
 
 

@@ -14,14 +14,12 @@ from support import tools
 
 CODE, DATA = 0x1000_0000, 0x2000_0000
 _PAGE = 0x1000
-# Those that every core with 64-bit elements must support. QEMU allows a few more.
-_VTYPES = [bits for bits in range(256) if (vtype := VType.decode(bits)) and vtype.is_supported(64)]
 
 
 @cache
 def full_target(xlen=64, vlen=256):
-    """The K1, which has every described extension, with other register widths."""
-    isa = load_target("spacemit-k1").isa.replace("rv64", f"rv{xlen}")
+    """The K1 with every standard extension that is described, and other register widths."""
+    isa = f"rv{xlen}gcv_zba_zbb_zicbop_zfh_zvfh_zvfbfwma"
     return load_target("spacemit-k1", {"isa": isa, "vlen": vlen, "memory.dram.size": "1 GiB"})
 
 
@@ -72,7 +70,13 @@ def _executable(xlen, code, data):
     return (header + segments).ljust(_PAGE, b"\0") + code + data
 
 
-def random_operands(instruction, generator):
+@cache
+def _vtypes(elen):
+    """Those that every core with such elements must support. QEMU allows a few more."""
+    return [bits for bits in range(256) if (each := VType.decode(bits)) and each.is_supported(elen)]
+
+
+def random_operands(instruction, generator, elen=64):
     """Values that fit the instruction's fields and have a spelling, often at their limits."""
     values = []
     for operand in instruction.operands:
@@ -80,7 +84,12 @@ def random_operands(instruction, generator):
         if operand.kind is Kind.ROUNDING:
             choices = list(ROUNDING_MODES.values())
         elif operand.kind is Kind.VTYPE:
-            choices = _VTYPES
+            choices = _vtypes(elen)
+        elif operand.field.extends_to:
+            half = 1 << operand.field.width - 1
+            choices = [*choices[:half], *choices[-half:]]
+        if operand.field.reserved:
+            choices = [value for value in choices if operand.field.holds(value)]
         at_limit = generator.random() < 0.2
         values.append(generator.choice([choices[0], choices[-1]] if at_limit else choices))
     return values

@@ -14,7 +14,8 @@ QEMU_VERSION = 10
 # Extensions that QEMU takes as `name=true`. It works out those that they imply.
 _QEMU_EXTENSIONS = (
     *("m", "a", "f", "d", "c", "v", "zicsr", "zifencei", "zba", "zbb"),
-    *("zve32x", "zve32f", "zve64x", "zve64f", "zve64d", "zvfh"),
+    *("zve32x", "zve32f", "zve64x", "zve64f", "zve64d"),
+    *("zfh", "zfhmin", "zfbfmin", "zvfh", "zvfhmin", "zvfbfmin", "zvfbfwma"),
 )
 
 
@@ -53,8 +54,6 @@ def qemu_cpu(target, *, agnostic_ones=False):
     isa = target.instruction_set
     options = [f"rv{isa.xlen}i"]
     options += [f"{name}=true" for name in _QEMU_EXTENSIONS if name in isa.extensions]
-    if "zvfh" in isa.extensions:
-        options.append("zfhmin=true")
     if isa.elen:
         options += [f"vlen={target.vlen}", f"elen={isa.elen}"]
     if isa.elen and agnostic_ones:

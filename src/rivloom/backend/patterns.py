@@ -111,7 +111,7 @@ def signature(value: Expr) -> Signature:
 def patterns_of(isa: InstructionSet) -> dict[tuple[Goal, Signature], list[Pattern]]:
     """Every pattern, by its goal and its root. A move's root is `("move", width)`."""
     table = defaultdict(list)
-    for instruction in isa.instructions.values():
+    for instruction in filter(_may_be_selected, isa.instructions.values()):
         for sew in ELEMENT_WIDTHS if instruction.uses_sew else ELEMENT_WIDTHS[:1]:
             for pattern in _extract(isa, instruction, sew):
                 root = stripped(pattern.tree)
@@ -120,9 +120,14 @@ def patterns_of(isa: InstructionSet) -> dict[tuple[Goal, Signature], list[Patter
     return dict(table)
 
 
+def _may_be_selected(instruction: Instruction) -> bool:
+    """A quick look, which spares elaborating hundreds that `_extract` would refuse."""
+    return instruction.size == 4 and instruction.fields == 1 and not instruction.mentions("vxrm")
+
+
 def _extract(isa: InstructionSet, instruction: Instruction, sew: int) -> Iterator[Pattern]:
     types = isa.types(instruction, sew)
-    if types is None or instruction.size != 4:
+    if types is None:
         return
     leaves = {
         operand_variable(operand, dtype): position

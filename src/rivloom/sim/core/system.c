@@ -104,9 +104,10 @@ static Word release(Hart *hart, UWord address) {
 
 // Forgets what each address held when it last ran, so that code which was stored takes effect.
 static Word refetch(Hart *hart) {
-    for (const Region *code = hart->regions; code < hart->regions + hart->region_count; code++)
-        for (uint64_t i = 0; code->slots && code->writable && i < code->size / 2; i++)
-            code->slots[i].operation = 0;
+    const AddressMap *map = &hart->map;
+    for (const Window *code = map->windows; code < map->windows + map->window_count; code++)
+        for (uint64_t i = 0; i < code->size / 2; i++)
+            if (code->slots[i].operation) code->slots[i].operation = 0;
     return 0;
 }
 
