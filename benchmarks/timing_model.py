@@ -34,6 +34,8 @@ CODE, BUFFER = 0x8000_0000, 0x9000_0000
 COPY_SIZES = (8005, 133437, 17204397)
 LMULS = {name: lmul_log2 for lmul_log2, name in LMUL_NAMES.items()}
 _PASSES = 24
+_SWAPPED = {"vmfgt.vv": "vmflt.vv", "vmfge.vv": "vmfle.vv"}
+"""Aliases in the table, and what they are with their sources exchanged."""
 
 KNOWN_MISSES = {
     ("vfmul.vf", "e32m4"): "a lone 4.55 where its neighbours and every other width give 4",
@@ -98,6 +100,7 @@ def _rotated(text: str, vtype: VType) -> list[str]:
     groups = groups_of(line.instruction, types, line.arguments, vtype).values()
     step = max([1, int(vtype.lmul), *(len(g.registers) for g in groups if g.scales_with_lmul)])
     mnemonic, operands = text.split()
+    step = 1 << (step - 1).bit_length()
     step = 1 if mnemonic.endswith(".mm") else step
 
     def operand(name: str, by: int) -> str:
@@ -120,22 +123,25 @@ def throughput(text: str, vtype: VType) -> float:
 
 
 def compare_throughputs(
-    data: Path = DATA, *, masked: bool = False, every: int = 1
+    data: Path = DATA, *, masked: bool = False, segments: bool = False, every: int = 1
 ) -> Iterator[Comparison]:
-    """Each measured cell of the instructions that are described, or one in `every` of them."""
+    """Each measured cell, or one in `every` of them."""
     with (data / "vector-throughput.csv").open(newline="") as file:
         cells = [
             (text, case, float(cell))
             for row in csv.DictReader(file)
             if (text := row.pop("instruction")).endswith("v0.t") == masked
-            and text.split()[0] in k1().instruction_set.instructions
+            and ("seg" in text) == segments
             for case, cell in row.items()
             if cell
         ]
     for text, case, measured in cells[::every]:
+        name, operands = text.split()
         sew, lmul = re.fullmatch(r"e(\d+)(mf?\d)", case).groups()
-        simulated = throughput(text, VType(int(sew), LMULS[lmul]))
-        yield Comparison(text.split()[0], case, simulated, measured, max(measured / 10, 0.5))
+        simulated = throughput(
+            f"{_SWAPPED.get(name, name)} {operands}", VType(int(sew), LMULS[lmul])
+        )
+        yield Comparison(name, case, simulated, measured, max(measured / 10, 0.5))
 
 
 def copy_loop(lmul: str) -> str:

@@ -138,7 +138,7 @@ def _primitive(name: str, *, on_floats: bool, to_floats: bool | None = None) -> 
 
 def _field_of(name: str, dtype: DType, field: int) -> Expr:
     """The element at `lane` in one group of a segment operand. Each group takes whole registers."""
-    group = expr.maximum(_STATE["vlmax"], _STATE["vlenb"] // (dtype.bits // 8))
+    group = expr.maximum(_STATE["vlmax"], _STATE["vlenb"] / (dtype.bits // 8))
     return expr.load(name, dtype, LANE + group * field)
 
 
