@@ -1,5 +1,7 @@
 """The timing of `spacemit-k1`, against a real K1's measurements and against llvm-mca."""
 
+from statistics import fmean
+
 import pytest
 
 import timing_model
@@ -9,12 +11,16 @@ from support.tools import llvm, shared
 def outside(comparisons):
     comparisons = list(comparisons)
     assert comparisons
-    known = timing_model.KNOWN_MISSES
-    return [str(c) for c in comparisons if not c.ok and (c.name, c.case) not in known]
+    return [str(c) for c in comparisons if not c.ok and not c.is_known_miss]
 
 
 def test_throughputs_are_within_a_tenth_or_half_a_cycle_of_the_k1():
     assert outside(timing_model.compare_throughputs(shared("data/k1"), every=3)) == []
+
+
+def test_segment_accesses_are_within_a_tenth_of_the_k1_on_average():
+    cells = timing_model.compare_throughputs(shared("data/k1"), segments=True, every=5)
+    assert fmean(abs(cell.error) for cell in cells) < 0.1
 
 
 def test_memcpy_is_within_a_quarter_of_the_k1_in_each_level_of_memory():

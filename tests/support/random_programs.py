@@ -28,6 +28,7 @@ POOLS = [
 POINTER, SCRATCH = 3, 4  # gp and tp serve the cases, and are no instruction's operands
 UNTESTED = {"ecall", "ebreak", "c.ebreak"}
 _TAKE_A_LANE = {"vslideup.vx", "vslidedown.vx", "vrgather.vx"}
+_INSERT = {"vslide1up.vx", "vslide1down.vx"}
 _PAGE = 0x1000
 _END = "END_OF_MEMORY"
 
@@ -170,7 +171,8 @@ class RandomProgram:
             elif operand.kind is Kind.X:
                 self._emit(f"li gp, {self._sample(name)}; l{self._word} x{values[at]}, 0(gp)")
             elif operand.kind is Kind.F:
-                boxed = self.random.random() < 0.9
+                # QEMU 10.0 gives vectors f16's NaN for a bf16 that is not boxed.
+                boxed = self.random.random() < 0.9 or (name == "bf16" and instruction.is_vector)
                 size = {16: "h", 32: "w", 64: "d"}[dtype.bits] if boxed else self._float
                 self._emit(f"li gp, {self._sample(name)}; fl{size} f{values[at]}, 0(gp)")
 
@@ -234,6 +236,9 @@ class RandomProgram:
         elif instruction.mnemonic in _TAKE_A_LANE and self.random.random() < 0.8:
             lane = self.random.randint(0, vtype.lanes(self.target.vlen))
             self._emit(f"li x{values[named['src']]}, {lane}")
+        elif instruction.mnemonic in _INSERT and vtype.sew > self.isa.xlen:
+            source = f"x{values[named['src']]}"  # QEMU 10.0 fails to extend its sign
+            self._emit(f"srli {source}, {source}, 1")
         return ["vxsat"] * instruction.is_vector
 
     def _set_modes(self, instruction, types, values, vtype):

@@ -13,7 +13,7 @@ from rivloom.expr import DType
 from rivloom.expr.dtypes import BF16, F16, F32, F64
 from rivloom.isa.description import Description, built_in_description
 from rivloom.isa.elaborate import operand_types
-from rivloom.isa.instruction import VECTOR_KINDS, Instruction
+from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
 
 _ISA_STRING = re.compile(r"rv(32|64)([ig][a-wy]*)((?:_?[xz][a-z0-9]+)(?:_[xz][a-z0-9]+)*)?")
 _VECTOR_FLOATS = {F16: "zvfh", BF16: "zvfbfmin", F32: "zve32f", F64: "zve64d"}
@@ -74,7 +74,10 @@ class InstructionSet:
         if sew in instruction.needs_at:
             return types if instruction.needs_at[sew] <= self.extensions else None
         for operand, dtype in zip(instruction.operands, types or (), strict=False):
-            if operand.kind in VECTOR_KINDS and not self._holds_in_vectors(dtype):
+            in_lanes = operand.kind in VECTOR_KINDS or (
+                operand.kind is Kind.F and instruction.is_vector
+            )
+            if in_lanes and not self._holds_in_vectors(dtype):
                 return None
         return types
 
