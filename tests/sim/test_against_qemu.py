@@ -16,20 +16,12 @@ def assert_same(program, seed, folder):
     assert program.tested <= program.machine.instruction_mix().keys()
 
 
-@pytest.mark.parametrize(
-    ("xlen", "vlen", "reads_flags", "every_width"),
-    [
-        (64, 128, True, True),
-        (64, 256, False, True),
-        (64, 1024, False, False),
-        (32, 128, False, False),
-        (32, 256, True, False),
-        (32, 512, False, False),
-    ],
-)
-def test_every_instruction_does_what_qemu_does(xlen, vlen, reads_flags, every_width, tmp_path):
-    target, seed = full_target(xlen, vlen), xlen + vlen
-    program = RandomProgram(target, reads_flags=reads_flags, seed=seed, every_width=every_width)
+@pytest.mark.parametrize("reads_flags", [True, False], ids=["exact", "host floats"])
+@pytest.mark.parametrize("vlen", [128, 256, 1024])
+@pytest.mark.parametrize("xlen", [32, 64])
+def test_every_instruction_does_what_qemu_does(xlen, vlen, reads_flags, tmp_path):
+    target, seed = full_target(xlen, vlen), xlen + vlen + reads_flags
+    program = RandomProgram(target, reads_flags=reads_flags, seed=seed)
     assert program.tested == target.instruction_set.instructions.keys() - UNTESTED
     assert_same(program, seed, tmp_path)
     assert program.machine.exact_floats == reads_flags
@@ -38,4 +30,4 @@ def test_every_instruction_does_what_qemu_does(xlen, vlen, reads_flags, every_wi
 @pytest.mark.parametrize("isa", ["rv32imfc_zve32f_zvfhmin_zfbfmin", "rv64im_zve64x"])
 def test_a_subset_has_nothing_that_qemu_denies_it(isa, tmp_path):
     target = load_target("spacemit-k1", {"isa": isa, "vlen": 128, "memory.dram.size": "1 GiB"})
-    assert_same(RandomProgram(target, reads_flags=False, seed=1, every_width=False), 1, tmp_path)
+    assert_same(RandomProgram(target, reads_flags=False, seed=1), 1, tmp_path)

@@ -72,7 +72,7 @@ def _special_floats(dtype):
 class RandomProgram:
     """With `reads_flags` the simulator computes floats exactly, and without it on the host."""
 
-    def __init__(self, target, *, reads_flags, seed, every_width=True):
+    def __init__(self, target, *, reads_flags, seed):
         self.target, self.isa, self.reads_flags = target, target.instruction_set, reads_flags
         self.random = random.Random(seed)
         self.cases = []
@@ -85,7 +85,7 @@ class RandomProgram:
             widths = [sew for sew in self._widths() if self.isa.types(instruction, sew) is not None]
             if instruction.mnemonic in UNTESTED or not widths:
                 continue
-            if not every_width or instruction.fields > 1:
+            if instruction.fields > 1:
                 widths = [self.random.choice(widths)]
             elif not instruction.uses_sew:
                 widths = self.random.choices(widths, k=2)
@@ -146,6 +146,8 @@ class RandomProgram:
             sources = [values[at] for at in instruction.reads if kinds[at] is Kind.X]
             if POINTER in scalars or SCRATCH in scalars:
                 continue
+            if self.isa.identify(instruction.encode(values)) is not instruction:
+                continue  # a special case, as a prefetch is of ori
             aimed = needs_address and not instruction.is_branch
             if aimed and (0 in sources or len(set(sources)) < len(sources)):
                 continue
@@ -171,8 +173,8 @@ class RandomProgram:
             elif operand.kind is Kind.X:
                 self._emit(f"li gp, {self._sample(name)}; l{self._word} x{values[at]}, 0(gp)")
             elif operand.kind is Kind.F:
-                # QEMU 10.0 gives vectors f16's NaN for a bf16 that is not boxed.
-                boxed = self.random.random() < 0.9 or (name == "bf16" and instruction.is_vector)
+                # QEMU 10.0 reads a bf16 that is not boxed as f16's NaN, which is a number.
+                boxed = self.random.random() < 0.9 or name == "bf16"
                 size = {16: "h", 32: "w", 64: "d"}[dtype.bits] if boxed else self._float
                 self._emit(f"li gp, {self._sample(name)}; fl{size} f{values[at]}, 0(gp)")
 
