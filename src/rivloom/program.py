@@ -19,11 +19,12 @@ from rivloom.output.bundle import Bundle, bundle_of, load_bundle, save_bundle, w
 from rivloom.output.names import Names
 from rivloom.pipeline import compile_model
 from rivloom.progress import task
-from rivloom.runners import qemu, simulator
+from rivloom.runners import native, qemu, simulator
 from rivloom.runners.comparison import DEFAULT_RTOL, Tolerance
 from rivloom.runners.data import read_inputs
 from rivloom.runners.feed import Feed, checked_feed, seeded_feed
 from rivloom.runners.index_limits import index_limits
+from rivloom.runners.probes import Probes, Trace
 from rivloom.runners.reference import SourceModel, identify
 from rivloom.runners.result import Result
 from rivloom.runners.verification import Verification, choose_model, verify_layers, verify_outputs
@@ -35,7 +36,7 @@ Inputs = Mapping[str, ArrayLike] | PathLike | None
 """Arrays by name, a file or folder of them, or None for seeded ones."""
 
 _Runner = Callable[[Bundle, Feed, int], Result]
-_RUNNERS: dict[str, _Runner] = {"sim": simulator.run, "qemu": qemu.run}
+_RUNNERS: dict[str, _Runner] = {"sim": simulator.run, "qemu": qemu.run, "native": native.run}
 
 
 class Program:
@@ -53,11 +54,33 @@ class Program:
         """The content of `report.json`."""
         return dict(json.loads(self._bundle.report.to_json()))
 
-    def run(self, inputs: Inputs = None, runner: str = "sim", *, repeat: int = 1) -> Result:
-        """Run the machine code. With `repeat`, every call must give the same outputs."""
+    def run(
+        self,
+        inputs: Inputs = None,
+        runner: str = "sim",
+        *,
+        repeat: int = 1,
+        check: bool = False,
+        trace: Trace = None,
+        profile: bool = False,
+        counters: bool = False,
+        limit: int | None = None,
+    ) -> Result:
+        """Run the machine code. With `repeat`, every call must give the same outputs.
+
+        The other keywords are for the simulator. `check` traps any access outside the buffers of
+        the running kernel, and `limit` a call that takes more instructions. `trace` is a file for
+        a line about each instruction. `profile` and `counters` fill in the result's `profile` and
+        `stalls`.
+        """
+        run, probes = _runner(runner), Probes(trace, profile, counters, limit)
         if repeat < 1:
             raise Error(f"--repeat must be 1 or more, not {repeat}")
-        return _runner(runner)(self._bundle, self._feed(inputs), repeat)
+        if run is simulator.run:
+            return simulator.run(self._bundle, self._feed(inputs), repeat, None, probes, check)
+        if check or probes != Probes():
+            raise Error("--check, --trace, --profile, --counters and --limit need --runner sim")
+        return run(self._bundle, self._feed(inputs), repeat)
 
     def verify(
         self,

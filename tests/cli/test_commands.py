@@ -16,7 +16,7 @@ import pytest
 
 import rivloom
 from rivloom.cli import flags, main
-from rivloom.targets import DEFAULT_TARGET
+from rivloom.targets import DEFAULT_TARGET, load_target
 from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime, single
 from support.sample_programs import HOSTILE, cnn, sequence, sequence_program, snapshot
 
@@ -185,6 +185,24 @@ def test_a_target_that_is_shown_can_be_checked_and_used(cli):
     assert "VLEN 512" in cli("targets check mine.toml").out
     assert json.loads(cli("targets show mine.toml --json").out)["vlen"] == 512
     assert "VLEN 512" in cli("compile m.onnx -o out -t mine.toml").out
+
+
+@pytest.mark.parametrize("name", ["asic61", "mcu-vector", "mcu-scalar"])
+def test_a_shown_target_is_the_same_machine_under_a_new_name(name, cli):
+    Path("mine.toml").write_text(cli(f"targets show {name}").out)
+    original = load_target(name)
+    assert load_target("mine.toml").model_dump() == original.model_dump() | {"name": "mine"}
+    out, count = cli("targets check mine.toml").out, len(original.instruction_set.instructions)
+    assert f" {count} mnemonics" in out
+    assert all(f"{span.start:#x}" in out for span in original.address_map.values())
+    assert json.loads(cli("targets check mine.toml --json").out)["mnemonic_count"] == count
+
+
+def test_run_shows_the_profile_and_the_counters_of_a_folder(cli):
+    cli("compile m.onnx -o out --march rv32imf --mabi ilp32 --place data=dram --max-ram 1MiB")
+    out = cli("run out --check --profile --counters").out
+    assert all(word in out for word in ("Checked", "model_run", "dependency", "miss rate"))
+    assert "limit of 99 instructions" in cli("run out --limit 99", status=1).err
 
 
 def test_the_demo_predicts_what_onnxruntime_does(cli):

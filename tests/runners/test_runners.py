@@ -1,12 +1,14 @@
 """The simulator and QEMU run the same program to the same bytes."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import rivloom
 from rivloom.errors import CheckError
 from rivloom.output.bundle import load_bundle
-from rivloom.runners import qemu
+from rivloom.runners import native, process, qemu
 from rivloom.runners.feed import checked_feed
 from rivloom.runners.peak import peak_macs
 from rivloom.targets import load_target
@@ -118,3 +120,47 @@ def test_the_simulator_runs_the_images_own_bytes_and_names_the_layer_that_traps(
 def test_qemu_says_when_it_cannot_be_the_target():
     with pytest.raises(rivloom.Error, match="128 to 1024"):
         qemu.cpu_options(load_target("spacemit-k1", {"vlen": 2048}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"target": name} for name in ("asic61", "mcu-vector", "mcu-scalar")),
+        {"march": "rv32gc", "mabi": "ilp32"},
+    ],
+    ids=str,
+)
+def test_the_32_bit_targets_run_under_qemu(options):
+    tools.qemu(32)
+    assert rivloom.compile(cnn(), **options).verify(runner="qemu").ok
+
+
+@pytest.mark.parametrize("vlen", [128, 512, 2048, 4096])
+def test_the_simulator_runs_any_vector_length(vlen):
+    assert rivloom.compile(cnn(), settings={"vlen": vlen}).verify().ok
+
+
+def test_the_native_runner_refuses_another_host(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    with pytest.raises(rivloom.Error, match="needs a riscv64 Linux host, and this one is x86_64"):
+        cnn_program().run(runner="native")
+
+
+def test_the_native_runner_reports_the_time_that_the_executable_measures(monkeypatch):
+    """QEMU stands in for the RISC-V host."""
+    launcher, execute, printed = [tools.qemu(), "-cpu", "max,vlen=256"], process.execute, []
+
+    def under_qemu(bundle, feed, repeat, _, options):
+        done = execute(bundle, feed, repeat, launcher, options)
+        printed.extend(map(float, done.stderr.split()[::2]))
+        return done
+
+    monkeypatch.setattr(native, "platform", Mock(machine=lambda: "riscv64", system=lambda: "Linux"))
+    monkeypatch.setattr(process, "execute", under_qemu)
+    result = cnn_program().run(runner="native", repeat=3)
+    assert result.outputs["y"].tobytes() == cnn_program().run().outputs["y"].tobytes()
+    assert (result.source, result.cycles, result.latency_s) == (
+        "measured",
+        None,
+        sorted(printed)[1],
+    )

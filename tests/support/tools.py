@@ -36,6 +36,19 @@ def binutils(tool):
     return _program(f"riscv64-linux-gnu-{tool}")
 
 
+def icarus(tool):
+    """The path of Icarus Verilog's `iverilog` or `vvp`."""
+    return _program(tool)
+
+
+def cross_libc():
+    """The folder with the headers and libraries of glibc for RV64."""
+    root = Path("/usr/riscv64-linux-gnu")
+    if not (root / "lib/Scrt1.o").exists():
+        pytest.skip("libc6-dev-riscv64-cross is not installed")
+    return root
+
+
 @cache
 def qemu(xlen=64):
     """The path of user-mode QEMU. Older versions abort on some vector conversions."""

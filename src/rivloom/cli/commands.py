@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,6 @@ from typer import Argument, Option
 import rivloom
 from rivloom.cli import flags, summaries, terminal
 from rivloom.cli.targets import app as targets_app
-from rivloom.errors import Error
 
 app = typer.Typer(
     help="Compile a trained model to a fast, verified bare-metal RISC-V program.",
@@ -39,7 +39,7 @@ Data = Annotated[
     Path | None,
     Option("--input", metavar="DATA", help="An .npz, .npy, .pb or folder. Default: seeded values."),
 ]
-Runner = Annotated[str, Option(metavar="sim|qemu", help="What runs the machine code.")]
+Runner = Annotated[str, Option(metavar="sim|qemu|native", help="What runs the machine code.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 
 
@@ -89,7 +89,8 @@ def compile(
         Option("--dim", metavar="NAME=SIZE", help="Fix a dimension, or give a range: seq=1..32."),
     ] = None,
     emit: Annotated[
-        list[str] | None, Option(metavar="linux", help="Also write a static Linux executable.")
+        list[str] | None,
+        Option(metavar="KIND,...", help="Also write: linux, shared, readmemh, ihex."),
     ] = None,
     verify: Annotated[
         bool, Option("--verify", help="Write the folder only if it agrees with onnxruntime.")
@@ -127,25 +128,54 @@ def compile(
 
 @app.command()
 def run(
-    folder: Folder,
+    program: Annotated[
+        Path, Argument(metavar="DIR|FILE.elf", help="An output folder, or any static RISC-V ELF.")
+    ],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[-- ARGUMENT...]", help="For the ELF's program.")
+    ] = None,
     data: Data = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     runner: Runner = "sim",
     repeat: Annotated[int, Option(metavar="N", help="Call the model N times in a row.")] = 1,
+    check: Annotated[
+        bool, Option("--check", help="Trap any access outside the running kernel's buffers.")
+    ] = False,
+    target: Annotated[
+        str | None, Option("-t", "--target", metavar="NAME|FILE", help="The target for an ELF.")
+    ] = None,
+    settings: Settings = None,
+    march: March = None,
+    trace: Annotated[
+        bool, Option("--trace", help="Print each instruction on standard error.")
+    ] = False,
+    trace_file: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the trace to a file instead.")
+    ] = None,
+    profile: Annotated[bool, Option("--profile", help="Show the cycles of each symbol.")] = False,
+    counters: Annotated[
+        bool, Option("--counters", help="Show cache traffic, and stalls by cause.")
+    ] = False,
+    limit: Annotated[int | None, Option(metavar="N", help="Stop after N instructions.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Run a compiled model, and show its cycles layer by layer."""
-    from rivloom.runners.data import write_outputs
+    """Run a compiled model and show its cycles layer by layer, or simulate any static ELF."""
+    from rivloom.cli import running
+    from rivloom.runners.probes import Probes
 
-    if output is not None and output.suffix.lower() != ".npz":
-        raise Error(f"--output {output}: the outputs are saved as an .npz file. Name it so.")
-    program = rivloom.load(folder)
-    result = program.run(data, runner, repeat=repeat)
-    if output is not None:
-        write_outputs(output, result.outputs)
-    summaries.ran(program.report, result, output, as_json)
+    probes = Probes(trace_file or (sys.stderr if trace else None), profile, counters, limit)
+    for_folder = {"--input": data, "--output": output, "--check": check}
+    for_folder |= {"--runner": runner != "sim", "--repeat": repeat != 1}
+    for_file = {"--target": target, "--set": settings, "--march": march, "an argument": arguments}
+    if running.is_executable(program):
+        running.refuse(for_folder, f"is for an output folder, and {program} is a file")
+        overrides = flags.parse_settings(settings or ())
+        running.run_file(program, arguments or (), target, overrides, march, probes, as_json)
+    else:
+        running.refuse(for_file, "is for an ELF file. A folder runs on its own target.toml.")
+        running.run_folder(program, data, output, runner, repeat, check, probes, as_json)
 
 
 @app.command()

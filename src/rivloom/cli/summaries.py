@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rivloom.cli.counters import counters_json, show_counters
 from rivloom.cli.terminal import Part, show, show_json, show_notices, show_table
 from rivloom.output.units import byte_text, count_text, time_text
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 _VALUES_SHOWN = 4
+_RAN = {"sim": "ran on", "qemu": "ran under QEMU as", "native": "ran on this machine, built for"}
 
 
 def compiled(
@@ -39,13 +42,18 @@ def compiled(
         show(f"Wrote {folder}. Try: ", (f"rivloom run {shlex.quote(str(folder))}", "bold"))
 
 
-def ran(report: Json, result: Result, saved: Path | None, as_json: bool) -> None:
+def ran(
+    report: Json, result: Result, saved: Path | None, notes: Sequence[str], as_json: bool
+) -> None:
     show_notices(result.notices)
     if as_json:
         show_json({"target": report["target"], **result_json(result)})
         return
-    show_heading(report, "ran on" if result.runner == "sim" else "ran under QEMU as")
+    show_heading(report, _RAN[result.runner])
     show_cycles(result)
+    for note in notes:
+        show("  ", (note, "dim"))
+    show_counters(result, result.cycles)
     show()
     rows = [
         [name, _type_text(array), _values_text(array)] for name, array in result.outputs.items()
@@ -72,6 +80,7 @@ def verified(report: Json, verification: Verification, as_json: bool) -> None:
 def result_json(result: Result) -> Json:
     return vars(result) | {
         "layers": list(map(asdict, result.layers)),
+        **counters_json(result),
         "outputs": [
             {"name": name, "dtype": array.dtype.name, "shape": array.shape}
             for name, array in result.outputs.items()
@@ -129,7 +138,11 @@ def show_sizes(report: Json) -> None:
 
 
 def show_cycles(result: Result) -> None:
-    if result.cycles is None or result.latency_s is None:
+    if result.latency_s is None:
+        return
+    if result.cycles is None:
+        show()
+        show(f"  {time_text(result.latency_s)} a call, {result.source}.")
         return
     macs = sum(layer.macs for layer in result.layers)
     total = ["total", "", *_costs(macs, result.cycles, result.latency_s, result.share_of_peak)]

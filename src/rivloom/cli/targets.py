@@ -40,20 +40,23 @@ def show(name: Annotated[str, Argument(metavar="NAME")], as_json: Json = False) 
     if as_json:
         terminal.show_json(target.model_dump(mode="json", exclude_none=True))
         return
-    for line in target_text(target).rstrip("\n").split("\n"):
+    for line in target_text(target, as_template=True).rstrip("\n").split("\n"):
         terminal.show(line)
 
 
 @app.command()
 def check(file: Annotated[str, Argument(metavar="FILE")], as_json: Json = False) -> None:
-    """Check a target file, and say what is wrong with it."""
+    """Check a target file, and say what it has or what is wrong with it."""
     from rivloom.targets import load_target
 
     target = load_target(file)
     if as_json:
-        terminal.show_json({"ok": True, **_facts(target)})
-    else:
-        terminal.show((target.name, "bold"), " is a valid target: ", _outline(target))
+        mnemonics = sorted(target.instruction_set.instructions)
+        terminal.show_json({"ok": True, **_facts(target), "mnemonics": mnemonics})
+        return
+    terminal.show((target.name, "bold"), " is a valid target: ", _outline(target))
+    terminal.show()
+    terminal.show_table([[(title, "dim"), text] for title, text in _details(target)], "lw")
 
 
 def _facts(target: "Target") -> dict[str, Any]:
@@ -65,9 +68,30 @@ def _facts(target: "Target") -> dict[str, Any]:
         "isa": target.isa,
         "abi": target.abi,
         "vlen": target.vlen,
+        "mnemonic_count": len(target.instruction_set.instructions),
+        "memory_bytes": {name: memory.size for name, memory in target.memory.items()},
         "clock_hz": target.core.clock,
         "peak_f32_macs_per_cycle": peak_macs(target),
     }
+
+
+def _details(target: "Target") -> list[tuple[str, str]]:
+    instructions, core = target.instruction_set.instructions, target.core
+    own = [mnemonic for mnemonic, each in instructions.items() if each.is_custom]
+    datapath = f", datapath {core.datapath} bits" if target.instruction_set.elen else ""
+    details = [
+        ("instructions", f"{len(instructions)} mnemonics"),
+        *([("its own", ", ".join(own))] if own else []),
+        ("ABI", target.abi),
+        ("core", f"in order, {core.issue_width} a cycle{datapath}"),
+    ]
+    for name, memory in target.memory.items():
+        written = memory.model_dump()
+        place = f"level {memory.level} cache" if memory.level else f"at {memory.base:#x}"
+        holds = f", holds {' and '.join(memory.holds)}" if memory.holds else ""
+        figures = ", ".join(written[key] for key in ("size", "latency", "bandwidth"))
+        details.append((name, f"{figures}, {place}{holds}"))
+    return details
 
 
 def _outline(target: "Target") -> str:

@@ -6,7 +6,7 @@ import io
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -41,6 +41,11 @@ def _text(*parts: Part) -> Text:
 
 def show(*parts: Part) -> None:
     _console().print(_text(*parts), soft_wrap=True)
+
+
+def on_standard_error() -> AbstractContextManager[object]:
+    """While it lasts, `show` and `show_table` leave standard output to a simulated program."""
+    return redirect_stdout(sys.stderr)
 
 
 def show_table(rows: Sequence[Sequence[Part]], alignment: str, header: Sequence[str] = ()) -> None:

@@ -14,7 +14,8 @@ from rivloom.output.describe import describe
 from rivloom.output.folder import read_report, write_folder
 from rivloom.output.header import header_text
 from rivloom.output.image import build_image
-from rivloom.output.linux import linux_executable
+from rivloom.output.linux import linux_executable, shared_library
+from rivloom.output.memories import intel_hex_images, readmemh_images
 from rivloom.output.names import REPORT, TARGET, WEIGHTS, WEIGHTS_SECTION, Names
 from rivloom.output.report import Report, Source
 from rivloom.output.templating import render
@@ -46,13 +47,41 @@ class Bundle:
 
 @dataclass(frozen=True)
 class _Extra:
-    """A file that `--emit` asks for."""
+    """What one word of `--emit` asks for."""
 
-    file: Callable[[Names], str]
-    build: Callable[[Report, Target, Callable[[str], Content]], Content]
+    names: Callable[[Bundle], list[str]]
+    """All the files that it could add."""
+    build: Callable[[Bundle], Mapping[str, Content]]
 
 
-_EXTRAS = {"linux": _Extra(lambda names: names.linux, linux_executable)}
+def _one_file(
+    name: Callable[[Names], str],
+    build: Callable[[Report, Target, Callable[[str], Content]], Content],
+) -> _Extra:
+    return _Extra(
+        lambda bundle: [name(bundle.names)],
+        lambda bundle: {name(bundle.names): build(bundle.report, bundle.target, bundle.file)},
+    )
+
+
+def _for_each_memory(
+    suffix: str, build: Callable[[Content, Target], Mapping[str, Content]]
+) -> _Extra:
+    return _Extra(
+        lambda bundle: [memory + suffix for memory in bundle.target.address_map],
+        lambda bundle: {
+            memory + suffix: content
+            for memory, content in build(bundle.file(bundle.names.image), bundle.target).items()
+        },
+    )
+
+
+_EXTRAS = {
+    "linux": _one_file(lambda names: names.linux, linux_executable),
+    "shared": _one_file(lambda names: names.library, shared_library),
+    "readmemh": _for_each_memory(".hex", readmemh_images),
+    "ihex": _for_each_memory(".ihex", intel_hex_images),
+}
 
 
 def bundle_of(
@@ -93,11 +122,11 @@ def with_extras(bundle: Bundle, emit: str | Iterable[str]) -> Bundle:
     """With the optional files that `emit` asks for, and without the others."""
     kinds, files = extra_kinds(emit), dict(bundle.files)
     for kind, extra in _EXTRAS.items():
-        name = extra.file(bundle.names)
+        names = extra.names(bundle)
         if kind not in kinds:
-            files.pop(name, None)
-        elif name not in files:
-            files[name] = extra.build(bundle.report, bundle.target, bundle.file)
+            files = {name: content for name, content in files.items() if name not in names}
+        elif not all(name in files for name in names):
+            files |= extra.build(bundle)
     return bundle.with_files(files)
 
 
@@ -106,7 +135,8 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
         _PAGE: Content.of_text(render(_PAGE, report=bundle.report)),
         REPORT: Content.of_text(bundle.report.to_json()),
     }
-    write_folder(folder, {**bundle.files, **reports}, executable={bundle.names.linux})
+    executable = {bundle.names.linux, bundle.names.library}
+    write_folder(folder, {**bundle.files, **reports}, executable)
 
 
 def load_bundle(folder: Path) -> Bundle:

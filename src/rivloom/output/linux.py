@@ -1,9 +1,9 @@
-"""`--emit linux`: a static executable around the model, for a board or for QEMU."""
+"""`--emit linux` and `--emit shared`: the model as a static executable, and as a library."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rivloom.errors import Error
@@ -17,8 +17,8 @@ from rivloom.targets import Target
 from rivloom.toolchain import CLANG, run_compiler
 
 _DRIVER = Path(__file__).parent / "templates" / "linux.c"
-_FLAGS = (
-    *("-Os", "-g0", "-static", "-nostdlib", "-ffreestanding", "-mcmodel=medany", "-mno-relax"),
+_DRIVER_FLAGS = (
+    *("-static", "-ffreestanding", "-mcmodel=medany"),
     *("-fno-stack-protector", "-fno-sanitize=all", "-fno-asynchronous-unwind-tables"),
 )
 
@@ -29,26 +29,47 @@ def linux_executable(report: Report, target: Target, file: Callable[[str], Conte
     binding = render(
         "linux_model.h", report=report, name=names.stem, NAME=names.stem.upper(), errors=MEANINGS
     )
-    sources = {n: file(n) for n in (f"{names.stem}.h", f"{names.stem}.o", "weights.s", WEIGHTS)}
-    sources |= {"linux-model.h": Content.of_text(binding), "linux.c": Content.of_file(_DRIVER)}
-    # The driver needs no more of the target than its ABI does.
+    driver = {
+        f"{names.stem}.h": file(f"{names.stem}.h"),
+        "linux-model.h": Content.of_text(binding),
+        "linux.c": Content.of_file(_DRIVER),
+    }
+    return _link(names.linux, target, driver | _model(names, file), [*_DRIVER_FLAGS, "linux.c"])
+
+
+def shared_library(report: Report, target: Target, file: Callable[[str], Content]) -> Content:
+    """It depends on no other library, so it serves a program with any libc."""
+    names = Names(report.name)
+    options = ["-shared", "-fPIC", f"-Wl,-soname,{names.library}"]
+    return _link(names.library, target, _model(names, file), options)
+
+
+def _model(names: Names, file: Callable[[str], Content]) -> dict[str, Content]:
+    return {name: file(name) for name in (f"{names.stem}.o", "weights.s", WEIGHTS)}
+
+
+def _link(
+    output: str, target: Target, files: Mapping[str, Content], options: Sequence[str]
+) -> Content:
+    # Nothing that is compiled here needs more of the target than its ABI does.
     features = "".join(f"+{name}" for name in "mfd" if name in target.instruction_set.extensions)
     try:
-        with task(f"Linking {names.linux}"), tempfile.TemporaryDirectory() as temporary:
+        with task(f"Linking {output}"), tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            for name, content in sources.items():
+            for name, content in files.items():
                 content.write_to(folder / name)
             # zig's cache does not see `.incbin`, and would link in an earlier model's weights.
             no_cache = (f"ZIG_{scope}_CACHE_DIR={folder}/.cache" for scope in ("GLOBAL", "LOCAL"))
             command = [
                 *("env", *no_cache, *CLANG, "-target", f"riscv{target.xlen}-linux-none"),
-                *(f"-mcpu=generic_rv{target.xlen}{features}", f"-mabi={target.abi}", *_FLAGS),
-                *("linux.c", f"{names.stem}.o", "weights.s", "-o", names.linux),
+                *(f"-mcpu=generic_rv{target.xlen}{features}", f"-mabi={target.abi}"),
+                *("-Os", "-g0", "-nostdlib", "-mno-relax", *options),
+                *(*(name for name in files if name.endswith((".o", ".s"))), "-o", output),
             ]
             run_compiler(command, folder)
-            return Content.of_file(folder / names.linux)
+            return Content.of_file(folder / output)
     except OSError as error:
         raise Error(
-            f"cannot build {names.linux} in {tempfile.gettempdir()}: {error.strerror}. "
+            f"cannot build {output} in {tempfile.gettempdir()}: {error.strerror}. "
             "Set TMPDIR to another folder."
         ) from None

@@ -40,6 +40,10 @@ class Names:
     def linux(self) -> str:
         return f"{self.stem}-linux"
 
+    @property
+    def library(self) -> str:
+        return f"lib{self.stem}.so"
+
 
 def is_local(label: str) -> bool:
     return label.startswith(".L")

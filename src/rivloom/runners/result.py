@@ -5,6 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rivloom.expr import Array
+from rivloom.sim.machine import Traffic
+
+
+@dataclass(frozen=True)
+class SymbolCost:
+    symbol: str
+    cycles: int
+    """Spent in it, and not in what it calls."""
+    instructions: int
+
+
+@dataclass(frozen=True)
+class Counters:
+    memories: dict[str, Traffic]
+    """Of each cache and memory."""
+    stalls: dict[str, int] | None
+    """The cycles in which nothing issued, by cause, if they were asked for."""
+    profile: tuple[SymbolCost, ...] | None
+    """The costliest first, if it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -37,4 +56,7 @@ class Result:
     energy_pj: float | None = None
     share_of_peak: float | None = None
     layers: tuple[LayerResult, ...] = ()
+    memories: dict[str, Traffic] | None = None
+    stalls: dict[str, int] | None = None
+    profile: tuple[SymbolCost, ...] | None = None
     notices: tuple[str, ...] = ()

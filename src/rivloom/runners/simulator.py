@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,9 +19,11 @@ from rivloom.output.status import require_success
 from rivloom.progress import Advance, task
 from rivloom.runners.feed import Feed
 from rivloom.runners.loader import boot, read_executable
+from rivloom.runners.ownership import Guard
 from rivloom.runners.peak import peak_macs
-from rivloom.runners.result import LayerResult, Result
-from rivloom.sim.machine import TrapError
+from rivloom.runners.probes import Monitor, Probes
+from rivloom.runners.result import Counters, LayerResult, Result
+from rivloom.sim.machine import NO_LIMIT, TrapError
 from rivloom.sim.structures import Stop
 
 Observer = Callable[[int, Array], None]
@@ -29,6 +32,7 @@ Observer = Callable[[int, Array], None]
 _RA = REGISTER_NUMBERS["ra"][1]
 _START_UP_INSTRUCTIONS = 256
 _NOT_A_NUMBER = 0xFF
+_NO_PROBES = Probes()
 
 
 @dataclass
@@ -37,14 +41,24 @@ class _Profile:
 
     cycles: Counter[int] = field(default_factory=Counter)
     instructions: Counter[int] = field(default_factory=Counter)
+    counters: Counters | None = None
 
 
-def run(bundle: Bundle, feed: Feed, repeat: int = 1, observer: Observer | None = None) -> Result:
-    """Calls after the first find the caches and the arena as the one before left them."""
-    board = _Board(bundle, feed.sizes)
+def run(
+    bundle: Bundle,
+    feed: Feed,
+    repeat: int = 1,
+    observer: Observer | None = None,
+    probes: Probes = _NO_PROBES,
+    check: bool = False,
+) -> Result:
+    """Calls after the first find the caches and the arena as the one before left them. Only the
+    first is traced, profiled and counted."""
+    board = _Board(bundle, feed.sizes, probes, check)
     board.write_inputs(feed)
-    with task("Simulating", repeat * sum(board.work)) as advance:
-        cold = warm = board.call(advance, observer)
+    bar = task("Simulating", repeat * sum(board.work))  # it would cut into a trace
+    with nullcontext(lambda amount: None) if probes.trace else bar as advance:
+        cold = warm = board.call(advance, observer, watched=True)
         outputs = board.read_outputs()
         for _ in range(repeat - 1):
             warm = board.call(advance, None)
@@ -95,16 +109,22 @@ def _timed_result(
         latency_s=cold.cycles.total() / clock,
         share_of_peak=share(sum(layer_macs), cold.cycles.total()),
         layers=layers,
+        **(vars(cold.counters) if cold.counters else {}),
     )
 
 
 class _Board:
     """A machine with the image in it, handled as a debugger would: by symbols and breakpoints."""
 
-    def __init__(self, bundle: Bundle, sizes: Sizes) -> None:
+    def __init__(
+        self, bundle: Bundle, sizes: Sizes, probes: Probes = _NO_PROBES, check: bool = False
+    ) -> None:
         self._report, self._names, self._sizes = bundle.report, bundle.names, sizes
         self._image = read_executable(self._names.image, bundle.file(self._names.image))
         self._machine = boot(self._image, bundle.target)
+        self._monitor, self._limit = Monitor(self._machine, self._image, probes), probes.limit
+        self._guard = Guard(self._machine, self._image, self._report, sizes) if check else None
+        self._return_address = 0
         self._entry = self._image.symbol(self._names.symbol("run")).start
         self._ends: dict[int, list[int]] = defaultdict(list)
         for at, layer in enumerate(self._report.layers):
@@ -149,13 +169,16 @@ class _Board:
         shape = location.shape_at(self._sizes)
         return np.ndarray(shape, location.numpy, memory.data, location.offset, strides).copy()
 
-    def call(self, advance: Advance, observer: Observer | None) -> _Profile:
+    def call(self, advance: Advance, observer: Observer | None, watched: bool = False) -> _Profile:
         machine, registers = self._machine, self._machine.registers
         registers.pc = self._image.entry
         self._object("tohost").fill(0)
         if machine.run(registers.instructions + _START_UP_INSTRUCTIONS) is not Stop.BREAKPOINT:
             raise CheckError(f"the start-up code of {self._image.name} does not call the model")
-        profile = self._profile_until_return(advance, observer)
+        with self._monitor.watching() if watched else nullcontext():
+            profile = self._profile_until_return(advance, observer)
+        if watched:
+            profile.counters = self._monitor.counters()
         machine.run(registers.instructions + _START_UP_INSTRUCTIONS)
         command = int.from_bytes(self._object("tohost"), "little")
         if not command & 1:
@@ -166,11 +189,14 @@ class _Board:
     def _profile_until_return(self, advance: Advance, observer: Observer | None) -> _Profile:
         """The entry point's prologue counts towards the first layer, its epilogue to the last."""
         registers, profile, last = self._machine.registers, _Profile(), 0
-        return_address = registers.x[_RA] % (1 << self._image.xlen)
+        return_address = self._return_address = self._machine.unsigned(_RA)
         self._machine.break_at(return_address)
+        limit = min(registers.instructions + (self._limit or NO_LIMIT), NO_LIMIT)
         while registers.pc != return_address:
             cycle, instructions = registers.cycle, registers.instructions
-            self._resume()
+            self._resume(limit)
+            while registers.pc != return_address and registers.pc not in self._ends:
+                self._resume(limit)
             finished = self._ends.get(registers.pc, [])
             for at in finished:
                 advance(0 if at in profile.cycles else self.work[at])
@@ -181,18 +207,31 @@ class _Board:
             profile.instructions[last] += registers.instructions - instructions
         return profile
 
-    def _resume(self) -> None:
+    def _resume(self, limit: int) -> None:
+        """Run to the next breakpoint."""
+        machine = self._machine
         try:
-            stop = self._machine.run()
+            stop = self._monitor.run(limit)
+            if stop is Stop.LIMIT and machine.registers.pc == self._return_address:
+                stop = machine.run()  # the last instruction allowed has led to this breakpoint
+            if stop is Stop.LIMIT:
+                raise machine.out_of_instructions(self._limit or NO_LIMIT)
+            if stop is not Stop.BREAKPOINT:
+                address = machine.registers.previous_pc
+                raise TrapError(f"the program executed {machine.instruction_at(address)}", address)
         except TrapError as error:
-            raise TrapError(f"{self._whereabouts()}{error}") from None
-        if stop is not Stop.BREAKPOINT:
-            raise TrapError(f"{self._whereabouts()}the program executed {stop.name.lower()}")
+            message = self._guard.explain(error) if self._guard else error
+            raise TrapError(f"{self._whereabouts(error.address)}{message}") from None
+        if self._guard:
+            self._guard.at_breakpoint()
 
-    def _whereabouts(self) -> str:
-        """The function that is running, and the layers that use it."""
-        pc = self._machine.registers.pc
-        function = next((name for name, span in self._image.symbols.items() if pc in span), None)
-        users = [repr(layer.name) for layer in self._report.layers if function in layer.kernels]
-        layers = f" (layer {' or '.join(users[:3])})" if users else ""
-        return f"in {function}{layers}, " if function else ""
+    def _whereabouts(self, address: int | None) -> str:
+        """The function at an address, and the layers that may be using it."""
+        if address is None or (found := self._image.function_at(address)) is None:
+            return ""
+        users = [layer for layer in self._report.layers if found[0] in layer.kernels]
+        if self._guard and self._guard.layer:
+            users = [self._guard.layer]
+        names = list(dict.fromkeys(repr(layer.name) for layer in users))
+        layers = f" (layer {' or '.join(names[:3])})" if names else ""
+        return f"in {self._monitor.whereabouts(address)}{layers}, "

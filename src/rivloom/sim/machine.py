@@ -128,6 +128,14 @@ class Machine:
             raise TrapError(f"there are no {size} bytes of memory at {address:#x}")
         return content
 
+    def unsigned(self, register: int) -> int:
+        """The content of an integer register."""
+        return int(self.registers.x[register]) % (1 << self.target.xlen)
+
+    def set_register(self, register: int, value: int) -> None:
+        half = 1 << self.target.xlen - 1
+        self.registers.x[register] = (value + half) % (2 * half) - half
+
     def break_at(self, address: int) -> None:
         """Make `run` return each time the instruction at `address` is about to execute."""
         if (code := self.space.code_at(address)) is None:
@@ -172,6 +180,11 @@ class Machine:
             return f"{address:#x}"
         decoded = decode(int.from_bytes(word, "little"), self.target.instruction_set)
         return f"{address:#x} ({decoded})"
+
+    def out_of_instructions(self, limit: int) -> TrapError:
+        pc = self.registers.pc
+        reason = f"it reached the limit of {limit:,} instructions"
+        return TrapError(f"the program stopped before {self.instruction_at(pc)}: {reason}", pc)
 
     def _trap(self, cause: str, stop: Stop) -> TrapError:
         pc = self.registers.pc

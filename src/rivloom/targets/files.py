@@ -1,4 +1,4 @@
-"""Finding, extending, overriding and writing target files."""
+"""Finding, extending and overriding target files."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from pydantic import ValidationError
 
 from rivloom.errors import Error, suggestion
@@ -73,12 +72,6 @@ def _from_text(value: object) -> object:
         return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
     except ValueError:
         return value
-
-
-def target_text(target: Target) -> str:
-    """A file that says all there is to say of the target, and extends nothing."""
-    content = target.model_dump(exclude_defaults=True)
-    return tomli_w.dumps({"format_version": FORMAT_VERSION, **content}, multiline_strings=True)
 
 
 def _locate(source: str | Path, beside: Path) -> Path:

@@ -41,5 +41,7 @@ RATE = Measure({"B/cycle": 1}, "8 B/cycle")
 
 Bytes = Annotated[int, BeforeValidator(BYTES.parse), PlainSerializer(BYTES.format)]
 Hertz = Annotated[float, BeforeValidator(HERTZ.parse), PlainSerializer(HERTZ.format)]
-Cycles = Annotated[int, BeforeValidator(CYCLES.parse), PlainSerializer(CYCLES.format)]
+Cycles = Annotated[
+    int, BeforeValidator(CYCLES.parse), PlainSerializer(lambda n: f"{n} cycle" + "s" * (n != 1))
+]
 Rate = Annotated[float, BeforeValidator(RATE.parse), PlainSerializer(RATE.format)]

@@ -1,0 +1,109 @@
+"""`rivloom run`, on an output folder and on an ELF file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import rivloom
+from rivloom.cli import summaries, terminal
+from rivloom.cli.counters import counters_json, show_counters
+from rivloom.errors import CheckError, Error
+from rivloom.output.folder import read_report
+from rivloom.output.names import TARGET
+from rivloom.output.units import time_text
+from rivloom.runners.probes import Probes
+from rivloom.runners.standalone.run import Outcome, open_executable, run_executable
+from rivloom.runners.standalone.streams import Streams
+from rivloom.targets import DEFAULT_TARGET, Target, load_target
+
+
+def is_executable(path: Path) -> bool:
+    """Whether the user means a file, even one that is not there."""
+    return path.is_file() or (path.suffix == ".elf" and not path.is_dir())
+
+
+def refuse(options: Mapping[str, object], reason: str) -> None:
+    for name, value in options.items():
+        if value:
+            raise Error(f"{name} {reason}")
+
+
+def run_folder(
+    folder: Path,
+    data: Path | None,
+    output: Path | None,
+    runner: str,
+    repeat: int,
+    check: bool,
+    probes: Probes,
+    as_json: bool,
+) -> None:
+    from rivloom.runners.data import write_outputs
+
+    if output is not None and output.suffix.lower() != ".npz":
+        raise Error(f"--output {output}: the outputs are saved as an .npz file. Name it so.")
+    program = rivloom.load(folder)
+    result = program.run(data, runner, repeat=repeat, check=check, **vars(probes))
+    if output is not None:
+        write_outputs(output, result.outputs)
+    notes = ["Checked: every kernel kept to its own buffers."] if check else []
+    summaries.ran(program.report, result, output, notes, as_json)
+
+
+def run_file(
+    path: Path,
+    arguments: Sequence[str],
+    source: str | None,
+    settings: Mapping[str, object],
+    march: str | None,
+    probes: Probes,
+    as_json: bool,
+) -> None:
+    executable, streams = open_executable(path), Streams(capture=as_json)
+    chosen = source or _own_target(path)
+    if chosen is None and march is None and executable.xlen == 32:
+        march = load_target().isa.replace("rv64", "rv32")
+    target = load_target(chosen or DEFAULT_TARGET, settings, march=march)
+    outcome = run_executable(executable, target, arguments, streams, probes)
+    terminal.show_notices(outcome.notices)
+    if streams.captured is not None:
+        terminal.show_json(_outcome_json(outcome, target, streams.captured))
+    else:
+        with terminal.on_standard_error():
+            _show_outcome(outcome, path, target)
+    if outcome.problem:
+        raise CheckError(outcome.problem)
+
+
+def _own_target(path: Path) -> Path | None:
+    """That of the output folder that the file belongs to, if it does."""
+    with suppress(Error, OSError):
+        if path.name in read_report(path.parent).files:
+            return path.parent / TARGET
+    return None
+
+
+def _outcome_json(outcome: Outcome, target: Target, output: bytearray) -> summaries.Json:
+    figures = {key: value for key, value in vars(outcome).items() if key != "counters"}
+    return {
+        "target": target.name,
+        "runner": "sim",
+        "source": "simulated",
+        "energy_pj": None,
+        **figures,
+        **counters_json(outcome.counters),
+        "stdout": output.decode(errors="replace"),
+    }
+
+
+def _show_outcome(outcome: Outcome, path: Path, target: Target) -> None:
+    vlen = f", VLEN {target.vlen}" if target.instruction_set.elen else ""
+    terminal.show(f"{path.name} ran on ", (target.name, "bold"), (f" ({target.isa}{vlen})", "dim"))
+    terminal.show(
+        f"  {outcome.cycles:,} cycles, {outcome.instructions:,} instructions, "
+        f"{time_text(outcome.latency_s)}. ",
+        ("Simulated, from cold caches.", "dim"),
+    )
+    show_counters(outcome.counters, outcome.cycles)

@@ -1,0 +1,53 @@
+"""Runs a program's Linux executable as a process, and reads what it writes."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rivloom.errors import CheckError
+from rivloom.expr import Array
+from rivloom.output.bundle import Bundle, with_extras
+from rivloom.runners.feed import Feed
+
+Finished = subprocess.CompletedProcess[bytes]
+
+
+def execute(
+    bundle: Bundle, feed: Feed, repeat: int, launcher: Sequence[str], options: Sequence[str] = ()
+) -> Finished:
+    """`launcher` comes before the executable on the command line, and `options` after it."""
+    name, bundle = bundle.names.linux, with_extras(bundle, "linux")
+    dims = [f"{dim.name}={feed.sizes[dim.symbol]}" for dim in bundle.report.dims]
+    inputs = b"".join(array.tobytes() for array in feed.arrays.values()) * repeat
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).touch(0o700)
+        bundle.file(name).write_to(Path(folder, name))
+        command = [*launcher, f"./{name}", *dims, *options]
+        return subprocess.run(command, input=inputs, cwd=folder, capture_output=True, check=False)
+
+
+def message_of(process: Finished) -> str:
+    return process.stderr.decode(errors="replace").strip()
+
+
+def outputs_of(process: Finished, bundle: Bundle, feed: Feed, repeat: int) -> dict[str, Array]:
+    name, stream, status = bundle.names.linux, process.stdout, process.returncode
+    if status:
+        raise CheckError(message_of(process) or f"{name} was killed by signal {-status}")
+    outputs: dict[str, Array] = {}
+    end = 0
+    for port in bundle.report.outputs:
+        shape = port.shape_at(feed.sizes)
+        start, end = end, end + int(np.prod(shape)) * port.numpy.itemsize
+        if len(stream) < end:
+            raise CheckError(f"{name} ended before it wrote output {port.name!r}")
+        outputs[port.name] = np.frombuffer(stream[start:end], port.numpy).reshape(shape).copy()
+    calls = repeat if any(array.size for array in feed.arrays.values()) else 1
+    if stream != stream[:end] * calls:
+        raise CheckError("two calls with the same inputs gave different outputs")
+    return outputs
