@@ -13,6 +13,7 @@ import pytest
 import rivloom
 from rivloom.cli import main
 from rivloom.targets import load_target
+from rivloom.toolchain import CLANG
 from support import tools
 from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
 from support.sample_programs import cnn, sequence, sequence_program
@@ -59,6 +60,33 @@ def build(source, *options, xlen=64):
     return "a.elf"
 
 
+@pytest.fixture(scope="module")
+def hosted(tmp_path_factory):
+    path = tmp_path_factory.mktemp("hosted") / "hosted"
+    tools.run(*CLANG, "-target", "riscv64-linux-musl", "-O2", PROGRAMS / "hosted.c", "-o", path)
+    return path
+
+
+def test_a_musl_program_prints_what_it_does_under_qemu(run, hosted):
+    arguments, numbers = ("one", "--json", "é and more"), b"14 -7\n3 1000\n"
+    done = run(hosted, "--", *arguments, stdin=numbers)
+    assert done.out == tools.run(tools.qemu(), hosted, *arguments, stdin=numbers)
+    assert done.out.endswith(b" -1.000 0.429 2.000 142.857 5 1 4096 1\n")
+    assert re.search(r"to stderr\n(.*\n)?hosted ran on spacemit-k1 .*\n +[\d,]+ cycles", done.err)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("abort", "error: the program aborted"),
+        ("open", "(?s)ENOSYS: 56.*error: the program exited with status 38"),
+        ("unmapped", r"error: in main\+0x\w+, .* \(lbu .*\): it loads from 0x\w+000, where there"),
+    ],
+)
+def test_a_process_has_only_its_own_memory_and_no_files(run, hosted, how, message):
+    assert re.search(message, run(hosted, how, status=1).err)
+
+
 @pytest.mark.parametrize("xlen", [32, 64])
 def test_htif_reads_writes_and_exits(run, xlen):
     done = run(build(PROGRAMS / "htif.c", *BARE, xlen=xlen), "--json", stdin=b"c", status=1)
@@ -85,6 +113,12 @@ def test_our_own_linux_executable_computes_the_model(run):
     values = np.frombuffer(run("out/model-linux", "--", "seq=3", stdin=stream).out, np.float32)
     outputs = values[:15].reshape(3, 5), values[15:].reshape(6, 6)
     assert_same_outputs(outputs, run_onnxruntime(sequence(), inputs))
+
+
+def test_fence_i_makes_changed_code_visible(run):
+    text = f"""jal answer; la t0, answer; lw t1, other; sw t1, 0(t0); fence.i; jal answer; {EXIT}
+        answer: li a0, 1; ret; other: li a0, 0"""
+    run(build(text, *BARE))
 
 
 def test_an_instruction_may_lie_across_any_boundary_of_a_large_program(run):
