@@ -96,6 +96,8 @@ class Compiled:
     outputs: tuple[Port, ...]
     dims: tuple[Expr, ...]
     """The symbolic dimensions, in the order of the entry point's `dims` argument."""
+    computed_dims: tuple[Expr, ...]
+    """Those that depend on the data. The entry point writes them to `dims`, after the others."""
     notices: tuple[str, ...]
     assembly: Assembly
     """Position-independent code that needs no relocation.

@@ -67,6 +67,7 @@ def compile_model(
         inputs=tuple(Port(value.name, value.type) for value in model.graph.inputs),
         outputs=tuple(map(Port, model.output_names, (value.type for value in graph.outputs))),
         dims=model.dims,
+        computed_dims=model.computed_dims,
         notices=model.notices,
         assembly=code.assembly,
         weights=lowered.weights,

@@ -43,7 +43,7 @@ def binary_operators(dtype):
         "and",
         "or",
         "xor",
-        *(["sub", "div", "rem", "shl", "shr"] * (dtype is not BOOL)),
+        *(["sub", "mulh", "div", "rem", "shl", "shr"] * (dtype is not BOOL)),
     ]
 
 
@@ -81,7 +81,9 @@ def must_work(value, isa, lanes):
     for part in walk(value):
         if part.dtype is F16 and not (lanes and "zvfh" in isa and value.op != "fold"):
             return False
-        if part.dtype in (F64, *INTEGERS[-2:]) and isa.startswith("rv32"):
+        in_one_piece = part.dtype is F64 or (lanes > 0 and part.op in ("div", "rem", "fold"))
+        in_one_piece |= part.op == "mulh"
+        if part.dtype.bits == 64 and in_one_piece and isa.startswith("rv32"):
             return False
     return not (value.op in FUNCTIONS and value.dtype is F64)
 
@@ -107,7 +109,9 @@ def check(values, isa, lanes):
         named = re.fullmatch(rf"{LAYER}: .* for (\w+) of (\w+).*", str(refusal.value))
         assert named, (value, refusal.value)
         steps = {"store", *(part.op for part in walk(value)), *["cast"] * (value.op in FUNCTIONS)}
-        assert named[1] in steps, (value, refusal.value)
+        # In halves, a conversion is several steps, and the first of them names the missing type.
+        in_halves = isa.startswith("rv32") and value.dtype.bits == 64 and named[2] in ("f16", "f64")
+        assert named[1] in steps or in_halves, (value, refusal.value)
     assert wrong_results(possible, selector.target, lanes, selector) == []
 
 

@@ -1,6 +1,13 @@
 """Compiles a model, runs it in the simulator and holds it to onnxruntime."""
 
 import rivloom
+from rivloom.graph.ir import Model
+from rivloom.output.bundle import bundle_of
+from rivloom.output.names import Names
+from rivloom.output.report import Source
+from rivloom.pipeline import compile_model
+from rivloom.program import Program
+from rivloom.targets import load_target
 from support import onnx_models as om
 
 
@@ -16,3 +23,10 @@ def check(model, *, sizes=({},), inputs=None, tolerance=1e-5, **options):
 
 def layers(program, field="kind"):
     return [layer[field] for layer in program.report["layers"]]
+
+
+def program_of(graph, target="spacemit-k1"):
+    """A program from a graph that no front end made. Its outputs are y0, y1, ..."""
+    model = Model(graph, tuple(f"y{at}" for at in range(len(graph.outputs))))
+    compiled = compile_model(model, load_target(target))
+    return Program(bundle_of(compiled, Names("model"), Source(None, ""), {}))

@@ -36,7 +36,7 @@ def lower_entry(module: ir.Module, selector: Selector, uses_vectors: bool) -> Ma
             lowering.receive(arguments[name], register)
     if uses_vectors:
         _check_vlen(lowering, selector.target.vlen)
-    if module.entry.dims:
+    if ir.Space.DIMS.value in needed:
         lowering.block((ir.If(equal(arguments["dims"], 0), (ir.Fail(ir.Status.DIMS),)),))
     lowering.block(module.entry.body)
     return lowering.finish(returns_status=True)

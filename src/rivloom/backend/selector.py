@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import inf
 
+from rivloom.backend.halves import in_halves, is_long_division
 from rivloom.backend.identities import IDENTITIES
 from rivloom.backend.patterns import (
     GOALS,
@@ -27,7 +28,7 @@ from rivloom.backend.patterns import (
 )
 from rivloom.backend.rewrites import REWRITES, Site, retype
 from rivloom.backend.words import WordLowering
-from rivloom.expr import LANE, DType, Expr, const, walk
+from rivloom.expr import LANE, DType, Expr, const, transform, walk
 from rivloom.expr.dtypes import BOOL, integer
 from rivloom.expr.node import node
 from rivloom.isa.assembler import immediate_steps
@@ -113,6 +114,22 @@ class Selector:
     def cost(self, value: Expr, lanes: int = 0, into: Expr | None = None) -> float:
         """Roughly the cycles to compute a loop IR expression on `lanes` lanes, and to store it if
         `into` is an element. Infinite if the target cannot."""
+        if not (values := self.in_machine_types(value)):
+            return inf
+        places = self.in_machine_types(into) if into is not None else [None] * len(values)
+        return sum(self._cost(each, lanes, at) for each, at in zip(values, places, strict=True))
+
+    def in_machine_types(self, *values: Expr) -> list[Expr]:
+        """The values as they will be computed: a 64-bit integer on RV32 is two. None at all if
+        they cannot be expressions of that kind."""
+        if self.word.bits == 64:
+            return list(values)
+        try:
+            return [half for value in values for half in in_halves(transform(value, _undivided))]
+        except MissingInstructionError:
+            return []
+
+    def _cost(self, value: Expr, lanes: int, into: Expr | None) -> float:
         lowering = WordLowering(self.word)
         try:
             if into is not None and into.op == "load":
@@ -125,7 +142,6 @@ class Selector:
             return inf
         return sum(self._price(pattern, lanes) for pattern in self._cover(root, goal, lanes))
 
-    @deep_recursion()
     def timing(self, value: Expr, lanes: int, into: Expr | None = None) -> Timing:
         """The timing of the last instruction of what `cost` prices."""
         lowering = WordLowering(self.word)
@@ -312,6 +328,11 @@ class Selector:
         patterns = patterns_of(everything).get((goal, signature(value)), ())
         mnemonics = (p.instruction.mnemonic for p in patterns if any(matches(p, value)))
         return next((mnemonic for mnemonic in mnemonics if mnemonic not in isa.instructions), None)
+
+
+def _undivided(value: Expr) -> Expr | None:
+    """A long division becomes a loop of its own. For estimates, a product stands in for it."""
+    return value.args[0] * value.args[1] if is_long_division(value) else None
 
 
 def _parts_above(root: Expr, leaves: set[Expr]) -> Iterator[Expr]:

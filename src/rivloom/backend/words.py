@@ -11,7 +11,7 @@ from operator import mul
 
 from rivloom.expr import LANE, DType, Expr, binary, cast, const, least, linear_in, select, var
 from rivloom.expr.build import rebuild
-from rivloom.expr.dtypes import BOOL, F64, INDEX, U8
+from rivloom.expr.dtypes import BOOL, F64, INDEX, U8, integer
 from rivloom.expr.index import terms_of
 from rivloom.expr.math import FUNCTIONS, expand_functions
 from rivloom.expr.node import load, node
@@ -50,6 +50,9 @@ class WordLowering:
         if value.op in FUNCTIONS and value.dtype is not F64:  # their expansions are for f32
             return expand_functions(node(value.op, value.dtype, (self._lower(value.args[0]),)))
         args = tuple(map(self._lower, value.args))
+        if value.op == "mulh":  # as descriptions state it
+            wide = integer(2 * value.dtype.bits, value.dtype.is_signed)
+            return cast(cast(args[0], wide) * cast(args[1], wide) >> value.dtype.bits, value.dtype)
         if value.op == "sub" and args[1].op == "const" and value.dtype.is_integer:
             return args[0] + -int(args[1].value)
         return rebuild(value, args)

@@ -1,6 +1,7 @@
 """The operators of the expression language, and the constructors that check and fold them.
 
 Integer arithmetic wraps, `div` and `rem` truncate, and a shift takes its amount modulo the width.
+`mulh` is the upper half of a full product.
 Float arithmetic is IEEE 754's; `min` and `max` prefer a number to a NaN, as RISC-V does. A float
 becomes an integer by `cast` (towards zero) or `rint` (to nearest), and saturates either way.
 """
@@ -18,7 +19,7 @@ from rivloom.expr.dtypes import BOOL, INDEX, DType
 from rivloom.expr.node import FALSE, TRUE, Expr, Operand, const, node, walk
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
-COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
+COMMUTATIVE = frozenset({"add", "mul", "mulh", "min", "max", "and", "or", "xor", "eq", "ne"})
 BINARY = COMPARISONS | COMMUTATIVE | {"sub", "div", "rem", "shl", "shr", "copysign"}
 BINARY |= {"floordiv", "mod"}  # of indices alone, and by positive divisors
 

@@ -29,6 +29,7 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "mulh": lambda a, b: a.astype(object) * b.astype(object) >> a.itemsize * 8,
     "div": _divide,
     "rem": _remainder,
     "floordiv": np.floor_divide,

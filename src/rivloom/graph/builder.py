@@ -8,7 +8,19 @@ from dataclasses import replace
 import numpy as np
 
 from rivloom.errors import Error
-from rivloom.expr import Array, Dim, DType, Expr, as_dim, const, unary
+from rivloom.expr import (
+    Array,
+    Dim,
+    DType,
+    Expr,
+    as_dim,
+    as_index,
+    const,
+    greatest,
+    minimum,
+    unary,
+    var,
+)
 from rivloom.expr.dtypes import from_numpy
 from rivloom.graph import ops, views
 from rivloom.graph.interpreter import fold_node
@@ -114,6 +126,16 @@ class GraphBuilder:
 
     def reduce(self, combine: str, value: Value, axes: Sequence[int]) -> Value:
         return self.apply(ops.Reduce(combine, tuple(sorted(axes))), value)
+
+    def truncate(self, value: Value, axis: int, count: Value, name: str) -> Value:
+        """The first `count` slices along an axis, whose size becomes a dimension called `name`."""
+        size: Dim = var(name, interval=(0, greatest(value.shape[axis])))
+        if count.data is None:
+            self.add(ops.Measure(as_index(size)), count)
+        else:
+            size = int(count.data)
+        shape = (*value.shape[:axis], minimum(size, value.shape[axis]), *value.shape[axis + 1 :])
+        return self.slice(value, shape, [0] * value.rank, [1] * value.rank)
 
     def softmax(self, value: Value, axis: int) -> Value:
         body = GraphBuilder()

@@ -36,13 +36,15 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 def interpret(graph: Graph, inputs: Sequence[Array], dims: Dims | None = None) -> list[Array]:
-    values = dict(zip(graph.inputs, inputs, strict=True))
+    values, dims = dict(zip(graph.inputs, inputs, strict=True)), dict(dims or {})
 
     def read(value: Value) -> Array:
         return values[value] if value.data is None else value.data
 
     for node in graph.nodes:
-        results = _run(node.op, [read(value) for value in node.inputs], dims or {})
+        results = _run(node.op, [read(value) for value in node.inputs], dims)
+        if (dim := node.op.defines) is not None:
+            dims[dim] = int(results[0])
         values.update(zip(node.outputs, results, strict=True))
     return [read(value) for value in graph.outputs]
 
@@ -62,6 +64,8 @@ def fold_node(node: Node) -> tuple[Value, ...] | None:
 
 
 def _free_variables(node: Node) -> set[Expr]:
+    if isinstance(node.op, ops.Measure):
+        return {node.op.dim}
     if isinstance(node.op, ops.View):
         return {variable for index in node.op.index for variable in index.variables}
     if isinstance(node.op, ops.Elementwise):
@@ -113,9 +117,15 @@ def _run_primitive(op: Op, inputs: Sequence[Array], dims: Dims) -> Array:
             return np.concatenate(inputs, op.axis)
         case ops.Gather():
             data, indices = inputs
-            if ((indices < -data.shape[op.axis]) | (indices >= data.shape[op.axis])).any():
-                raise Error(f"an index lies outside an axis of {data.shape[op.axis]} elements")
-            return np.asarray(np.take(data, indices, op.axis))
+            return np.asarray(np.take(data, _checked(indices, data.shape[op.axis]), op.axis))
+        case ops.Scatter():
+            return _scatter(op, *inputs)
+        case ops.Scan():
+            return np.asarray(_UFUNCS[op.combine].accumulate(inputs[0], op.axis, inputs[0].dtype))
+        case ops.Sort():
+            return _sort(op, inputs[0]).astype(np.int32)
+        case ops.Measure():
+            return np.clip(inputs[0], *op.dim.interval)
         case ops.Reduce():
             (x,) = inputs
             initial = _identity(op.combine, x)
@@ -132,6 +142,29 @@ def _run_primitive(op: Op, inputs: Sequence[Array], dims: Dims) -> Array:
         case ops.Fused():
             return _run_fused(op, inputs, dims)
     raise NotImplementedError(op)
+
+
+def _checked(indices: Array, size: int) -> Array:
+    if ((indices < -size) | (indices >= size)).any():
+        raise Error(f"an index lies outside an axis of {size} elements")
+    return indices
+
+
+def _scatter(op: ops.Scatter, data: Array, indices: Array, updates: Array) -> Array:
+    result = data.copy()
+    if op.combine is None:
+        result[_checked(indices, len(data))] = updates
+    else:
+        _UFUNCS[op.combine].at(result, _checked(indices, len(data)), updates)
+    return result
+
+
+def _sort(op: ops.Sort, x: Array) -> Array:
+    if not op.descending:
+        return np.argsort(x, op.axis, kind="stable")
+    # Sorting it back to front, and reading that back to front, keeps equal elements in order.
+    backwards = np.argsort(np.flip(x, op.axis), op.axis, kind="stable")
+    return np.asarray(x.shape[op.axis] - 1 - np.flip(backwards, op.axis))
 
 
 def _identity(combine: str, like: Array) -> Array:

@@ -90,6 +90,11 @@ class Op:
     def with_bodies(self, *bodies: Graph) -> Op:
         return self
 
+    @property
+    def defines(self) -> Expr | None:
+        """The dimension that gets its value here, if one does."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -144,3 +149,8 @@ class Model:
     """The symbolic dimensions: variables whose intervals are their ranges."""
     notices: tuple[str, ...] = ()
     """What was assumed on the user's behalf."""
+
+    @cached_property
+    def computed_dims(self) -> tuple[Expr, ...]:
+        """The dimensions that depend on the data. The program reports them after the given ones."""
+        return tuple(dim for node in self.graph.walk() if (dim := node.op.defines) is not None)

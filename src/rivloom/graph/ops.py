@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import inf
 
 from rivloom.expr import Dim, DType, Expr, as_dim, const, least, product, substitute, var
-from rivloom.expr.dtypes import BOOL
+from rivloom.expr.dtypes import BOOL, I32
 from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value, axes_of
 
 
@@ -94,6 +94,66 @@ class Gather(Op):
         _require(indices.dtype.is_signed, "indices must be signed integers", indices)
         shape = data.shape[: self.axis] + indices.shape + data.shape[self.axis + 1 :]
         return (TensorType(data.dtype, shape),)
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """The first input, with its slices along axis 0 at the second's indices set to the third's
+    slices, or combined with them, one after another. Indices count as in `Gather`."""
+
+    combine: str | None = None
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        data, indices, updates = inputs
+        _require(indices.dtype.is_signed, "indices must be signed integers", indices)
+        fits = data.rank > 0 and indices.rank == 1 and updates.dtype is data.dtype
+        fits = fits and updates.shape == indices.shape + data.shape[1:]
+        _require(fits, "the updates do not fit the data and the indices", *inputs)
+        return (data,)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Each element combined with all those before it along `axis`."""
+
+    combine: str
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        _require(0 <= self.axis < inputs[0].rank, f"no axis {self.axis}", *inputs)
+        return inputs
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """The positions that put the elements along `axis` in order. Equal ones keep theirs, and NaN
+    is the greatest."""
+
+    axis: int
+    descending: bool = False
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        _require(0 <= self.axis < inputs[0].rank, f"no axis {self.axis}", *inputs)
+        return (TensorType(I32, inputs[0].shape),)
+
+
+@dataclass(frozen=True)
+class Measure(Op):
+    """Gives a dimension the value of a count, held to the dimension's range, and passes that on.
+
+    This is how a size depends on data: compute for its upper bound, measure, and take a `View`.
+    Later nodes may use the dimension, so the node stays even if nothing reads its result.
+    """
+
+    dim: Expr
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        _require(inputs == (TensorType(I32, ()),), "the count is not one i32", *inputs)
+        return inputs
+
+    @property
+    def defines(self) -> Expr:
+        return self.dim
 
 
 @dataclass(frozen=True)
@@ -291,6 +351,10 @@ class Fused(Op):
     anchor: Op | None
     operands: tuple[Formula, ...]
     epilogue: Formula
+
+    @property
+    def defines(self) -> Expr | None:
+        return None if self.anchor is None else self.anchor.defines
 
     @property
     def macs(self) -> Dim:

@@ -1,4 +1,5 @@
-"""Finds the inputs of concatenations that their producers can write in place, saving the copy."""
+"""Finds the inputs of concatenations and scatters that can lie where the result will, which saves
+copying them."""
 
 from __future__ import annotations
 
@@ -20,6 +21,9 @@ def parts_of(graph: Graph, layouts: Layouts) -> dict[Value, Part]:
     """For a fused graph. A concatenation that is part of another passes its parts on to that."""
     parts: dict[Value, Part] = {}
     for node in reversed(graph.nodes):
+        base = scattered_into(node, graph, layouts)
+        if base is not None and base in graph.producers and not graph.producers[base].op.bodies:
+            parts[base] = parts.get(node.output, Part(node.output, 0))
         if not (isinstance(node.op, ops.Fused) and isinstance(node.op.anchor, ops.Concat)):
             continue
         outer, axis = parts.get(node.output, Part(node.output, 0)), node.op.anchor.axis
@@ -37,6 +41,18 @@ def parts_of(graph: Graph, layouts: Layouts) -> dict[Value, Part]:
             if producer and not producer.op.bodies and same_order and isinstance(offset, int):
                 parts[value] = Part(outer.whole, offset)
     return parts
+
+
+def scattered_into(node: Node, graph: Graph, layouts: Layouts) -> Value | None:
+    """The input that a scatter may update in place, since nothing else reads it."""
+    if not (isinstance(node.op, ops.Fused) and isinstance(node.op.anchor, ops.Scatter)):
+        return None
+    data, *others = node.op.operands
+    base = _read_whole(data, node)
+    elsewhere = {node.inputs[found.value] for each in others for found in loads_in(each.element)}
+    if base is None or base in elsewhere or graph.uses[base] > 1:
+        return None
+    return base if layouts[base] == layouts[node.output] else None
 
 
 def _read_whole(operand: ops.Formula, node: Node) -> Value | None:

@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rivloom.backend.selector import Selector
-from rivloom.expr import Dim, Expr, as_dim, as_index, cast, maximum, minimum, select
-from rivloom.expr.dtypes import INDEX
+from rivloom.expr import (
+    Dim,
+    Expr,
+    as_dim,
+    cast,
+    greatest,
+    least,
+    maximum,
+    minimum,
+)
 from rivloom.graph import ops
 from rivloom.graph.ir import Shape, axes_of
 from rivloom.graph.ops import Formula
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
-from rivloom.kernels.nest import Axis, Nest, axes_over, emit_nest, new_axis
+from rivloom.kernels.nest import Axis, Nest, axes_over, emit_box, emit_nest, new_axis
 from rivloom.kernels.sliding import valid_taps
-from rivloom.loops import ir
 
 
 def general_kernel(problem: Problem, selector: Selector) -> Solution:
@@ -25,12 +32,11 @@ def general_kernel(problem: Problem, selector: Selector) -> Solution:
             return _concat(problem, selector, anchor)
         case ops.Pad():
             schedule = _pad(builder, anchor, operands[0])
-        case ops.Gather():
-            schedule = _write(
-                builder, _gathered(builder, anchor, *operands), (0,) * len(value.shape)
-            )
+        case ops.Measure(dim):
+            count = minimum(maximum(operands[0].element, least(dim)), greatest(dim))
+            schedule = emit_box(builder, Formula((), count))
         case None:
-            schedule = _write(builder, value, (0,) * len(value.shape))
+            schedule = emit_box(builder, value)
         case _:
             axes = axes_of(value.shape)
             reduction = _reduction(anchor, operands, axes)
@@ -43,15 +49,6 @@ def general_kernel(problem: Problem, selector: Selector) -> Solution:
     return Solution(kind, schedule, (builder.kernel(),))
 
 
-def _write(builder: KernelBuilder, value: Formula, origin: Sequence[Dim]) -> str:
-    """Fill the box of the output that starts at `origin` and has the formula's shape."""
-    if 0 in value.shape:
-        return "empty"
-    axes = axes_of(value.shape)
-    place = builder.output.at([axis + start for axis, start in zip(axes, origin, strict=True)])
-    return emit_nest(builder, Nest(axes_over(axes, value.shape), place, value.element))
-
-
 def _concat(problem: Problem, selector: Selector, op: ops.Concat) -> Solution:
     """A kernel for each input, since there is no limit on their number."""
     kernels, schedules = [], dict[str, None]()
@@ -59,7 +56,7 @@ def _concat(problem: Problem, selector: Selector, op: ops.Concat) -> Solution:
     for operand in problem.op.operands:
         if operand.element.op != "load" or operand.element.value not in problem.in_place:
             builder = KernelBuilder(problem, selector)
-            schedules[_write(builder, builder.in_memory(operand), origin)] = None
+            schedules[emit_box(builder, builder.in_memory(operand), origin)] = None
             kernels.append(builder.kernel())
         origin[op.axis] += operand.shape[op.axis]
     return Solution(
@@ -73,26 +70,8 @@ def _pad(builder: KernelBuilder, op: ops.Pad, x: Formula) -> str:
     for axis, (before, after) in enumerate(zip(op.before, op.after, strict=True)):
         for start, size in ((0, before), (before + x.shape[axis], after)):
             slab = Formula((*x.shape[:axis], size, *padded[axis + 1 :]), op.fill)
-            _write(builder, slab, (*op.before[:axis], start, *[0] * (len(padded) - axis - 1)))
-    return _write(builder, x, op.before)
-
-
-def _gathered(builder: KernelBuilder, op: ops.Gather, data: Formula, indices: Formula) -> Formula:
-    """Emits the check of the indices, and gives the result. It clamps them all the same: that is
-    what proves its loads to be in bounds."""
-    size, shape = data.shape[op.axis], builder.output.shape
-    with builder.loops("i", indices.shape) as point:
-        index = builder.let("index", indices.at(point))
-        wide = (
-            cast(index, builder.selector.word) if index.dtype.bits < builder.target.xlen else index
-        )
-        limit = cast(as_index(size), wide.dtype)
-        with builder.when((wide < -limit) | (wide >= limit)):
-            builder.emit(ir.Fail(ir.Status.INDEX))
-    axes, end = axes_of(shape), op.axis + len(indices.shape)
-    index = cast(indices.at(axes[op.axis : end]), INDEX)
-    index = maximum(minimum(select(index < 0, index + size, index), size - 1), 0)
-    return Formula(shape, data.at((*axes[: op.axis], index, *axes[end:])))
+            emit_box(builder, slab, (*op.before[:axis], start, *[0] * (len(padded) - axis - 1)))
+    return emit_box(builder, x, op.before)
 
 
 def _reduction(

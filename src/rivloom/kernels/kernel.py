@@ -35,7 +35,7 @@ class Problem:
     inputs: tuple[Tensor, ...]
     output: Tensor
     in_place: frozenset[int] = frozenset()
-    """The inputs of a concatenation that their producers have written to its output already."""
+    """The inputs of a concatenation or a scatter that lie in its output already."""
     frugal: bool = False
     """Whether to do without scratch memory where that only costs speed."""
 

@@ -44,7 +44,10 @@ class Lanes:
         """How much of the capacity the evaluation of `value` needs."""
         if not self.in_vectors:
             return 0
-        registers = registers_needed(value, self.count, self.builder.selector)
+        selector = self.builder.selector
+        registers = sum(
+            registers_needed(v, self.count, selector) for v in selector.in_machine_types(value)
+        )
         return ceil(registers * self.capacity / VECTOR_REGISTERS)
 
     def cost(self, value: Expr, into: Expr | None = None) -> float:
@@ -103,4 +106,6 @@ def lanes_for(builder: KernelBuilder, step: Expr, columns: Dim) -> list[Lanes]:
     def possible(lanes: Lanes) -> bool:
         return max(lanes.cost(step), lanes.cost(lanes.element, into=lanes.element)) < inf
 
+    if len(builder.selector.in_machine_types(step)) != 1:
+        return []
     return list(filter(possible, vectors)) or list(filter(possible, scalars))

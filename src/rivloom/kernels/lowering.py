@@ -8,17 +8,30 @@ from dataclasses import dataclass
 
 from rivloom.backend.selector import Selector
 from rivloom.compiled import Argument, Call, Layer, Location
-from rivloom.expr import Array, Dim, DType, Expr, cast, greatest, least, load, product
+from rivloom.expr import (
+    Array,
+    Dim,
+    DType,
+    Expr,
+    cast,
+    greatest,
+    least,
+    load,
+    maximum,
+    minimum,
+    product,
+)
 from rivloom.expr.dtypes import I32, INDEX
 from rivloom.graph import ops
 from rivloom.graph.interpreter import compact
 from rivloom.graph.ir import Graph, Model, Node, Value, axes_of
-from rivloom.graph.parts import Part, parts_of
+from rivloom.graph.parts import Part, parts_of, scattered_into
 from rivloom.graph.passes.layout import Layouts, Order
 from rivloom.graph.views import strides_of
 from rivloom.kernels.channelwise import channelwise_kernel
 from rivloom.kernels.gemm import gemm_kernel
 from rivloom.kernels.general import general_kernel
+from rivloom.kernels.indexed import indexed_kernel
 from rivloom.kernels.kernel import (
     Input,
     Kernel,
@@ -35,7 +48,7 @@ from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
 from rivloom.progress import Advance, task
 
-KERNELS = (gemm_kernel, channelwise_kernel, softmax_kernel)
+KERNELS = (gemm_kernel, channelwise_kernel, softmax_kernel, indexed_kernel)
 """Tried in order. Each gives None for what it does not suit. The general kernel takes the rest."""
 
 
@@ -107,6 +120,8 @@ class _Lowering:
         self._frugal, self._advance = frugal, advance
         self._parts: dict[Value, Part] = {}
         self._begun: set[Value] = set()
+        self._dims = model.dims + model.computed_dims
+        self._dims_buffer = ir.Buffer("dims", I32, len(self._dims), bool(model.computed_dims))
         self._builder = LoopBuilder()
         self._weights = WeightPool()
         self._all_buffers: list[ir.Buffer] = []
@@ -158,11 +173,12 @@ class _Lowering:
 
     def _receive_dims(self) -> None:
         """Everything after this relies on the dimensions' ranges, so they are checked first."""
-        builder, dims = self._builder, self._model.dims
-        given = self._new_buffer(I32, len(dims), ir.Place(ir.Space.DIMS)) if dims else None
-        for position, dim in enumerate(dims):
-            assert given is not None
-            value = builder.let("given", given[position])
+        builder = self._builder
+        if self._dims:
+            self._all_buffers.append(self._dims_buffer)
+            self._places[self._dims_buffer] = ir.Place(ir.Space.DIMS)
+        for position, dim in enumerate(self._model.dims):
+            value = builder.let("given", self._dims_buffer[position])
             with builder.when((value < least(dim)) | (value > greatest(dim))):
                 builder.emit(ir.Fail(ir.Status.DIMS))
             builder.emit(ir.Let(dim, cast(value, INDEX)))
@@ -176,7 +192,15 @@ class _Lowering:
                 self._loop(node, node.op)
             else:
                 self._fused(node)
+            if (dim := node.op.defines) is not None:
+                self._define_dim(dim, self._buffer_of(node.output)[0])
             self._advance(1)
+
+    def _define_dim(self, dim: Expr, count: Expr) -> None:
+        """Its kernel has held the count to the range. Doing so again here is what proves it."""
+        size = minimum(maximum(cast(count, INDEX), least(dim)), greatest(dim))
+        self._builder.emit(ir.Let(dim, size))
+        self._builder.assign(self._dims_buffer[self._dims.index(dim)], cast(dim, I32))
 
     def _alias(self, values: Sequence[Value], others: Sequence[Value]) -> None:
         self._buffers.update(zip(values, map(self._buffer_of, others), strict=True))
@@ -193,15 +217,22 @@ class _Lowering:
 
     def _loop(self, node: Node, op: ops.Loop) -> None:
         """The node's outputs hold the carried values from round to round."""
+        body = op.body
         self._copy(node.inputs, node)
-        self._alias(op.body.inputs, node.outputs + node.inputs[len(node.outputs) :])
+        self._alias(body.inputs, node.outputs + node.inputs[len(node.outputs) :])
+        for before, after in zip(body.inputs, body.outputs, strict=False):
+            if scattered_into(body.producers[after], body, self._layouts) is before:
+                self._alias([after], [before])
+                self._parts[before] = Part(after, 0)
         with self._builder.block() as statements:
-            self._graph(op.body)
-            self._copy(op.body.outputs, node)
+            self._graph(body)
+            self._copy(body.outputs, node)
         self._builder.emit(ir.While(self._buffer_of(node.outputs[0])[0], tuple(statements)))
 
     def _copy(self, sources: Sequence[Value], node: Node) -> None:
         for source, output in zip(sources, node.outputs, strict=False):
+            if source.data is None and self._buffer_of(source) is self._buffer_of(output):
+                continue
             whole = ops.Formula(source.shape, load(0, source.dtype, *axes_of(source.shape)))
             stand_in = Value("", output.type)
             self._alias([stand_in], [output])
@@ -258,7 +289,7 @@ class _Lowering:
             used: set[Expr] = set()
             for statement in ir.walk_block(kernel.body):
                 used.update(*(each.variables for each in ir.expressions_of(statement)))
-            dims = tuple(dim for dim in self._model.dims if dim in used)
+            dims = tuple(dim for dim in self._dims if dim in used)
             self._functions[key] = ir.Function(
                 f"{kind}_{len(self._functions)}", key[0], dims, kernel.body
             )

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from math import ceil, inf, prod
 
 from rivloom.expr import (
@@ -31,7 +32,8 @@ from rivloom.expr import (
     walk,
 )
 from rivloom.expr.dtypes import INDEX
-from rivloom.graph.ops import anchor_result, identity_of
+from rivloom.graph.ir import axes_of
+from rivloom.graph.ops import Formula, anchor_result, identity_of
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed, widest_bits
 
@@ -101,6 +103,15 @@ def axes_over(variables: Sequence[Expr], shape: Sequence[Dim]) -> tuple[Axis, ..
     return tuple(Axis(v, size) for v, size in zip(variables, shape, strict=True) if v.op == "var")
 
 
+def emit_box(builder: KernelBuilder, value: Formula, origin: Sequence[Dim] = ()) -> str:
+    """Fill the box of the output that starts at `origin` and has the formula's shape."""
+    if 0 in value.shape:
+        return "empty"
+    axes = axes_of(value.shape)
+    place = builder.output.at([a + start for a, start in zip_longest(axes, origin, fillvalue=0)])
+    return emit_nest(builder, Nest(axes_over(axes, value.shape), place, value.element))
+
+
 def emit_nest(builder: KernelBuilder, nest: Nest) -> str:
     """Gives a description of the schedule."""
     nest = _join_axes(_order_axes(_split_axes(nest)))
@@ -128,8 +139,9 @@ def _lanes_for_scalar(builder: KernelBuilder, place: Expr, value: Expr) -> int:
     """The size of a vector whose first lane can compute what scalar code cannot. Otherwise 0."""
     if place.varying or place.op != "load" or builder.selector.cost(value, 0, place) < inf:
         return 0
+    parts = walk(*builder.selector.in_machine_types(value))
     widths = builder.vector_widths(
-        max(part.dtype.bits for part in walk(value) if part.dtype is not INDEX)
+        max((p.dtype.bits for p in parts if p.dtype is not INDEX), default=8)
     )
     return next(
         (n for n in widths if builder.selector.cost(value, n, _in_first_lane(place)) < inf), 0
@@ -209,8 +221,9 @@ def _vector_schedules(builder: KernelBuilder, nest: Nest) -> Iterator[Schedule]:
         if axis.size < 1 or any(axis.variable in bound.variables for bound in bounds):
             continue
         spread = nest.substituted({axis.variable: axis.variable + LANE})
-        for lanes in builder.vector_widths(widest_bits(*spread.expressions)):
-            needs = (registers_needed(each, lanes, builder.selector) for each in spread.expressions)
+        values = builder.selector.in_machine_types(*spread.expressions)
+        for lanes in builder.vector_widths(widest_bits(*values)) if values else ():
+            needs = (registers_needed(each, lanes, builder.selector) for each in values)
             total = 0 if nest.term is None else builder.selector.group_size(nest.term.dtype, lanes)
             if max(needs) + total <= VECTOR_REGISTERS:
                 yield Schedule(axis.variable, lanes)

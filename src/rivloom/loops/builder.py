@@ -29,7 +29,9 @@ class LoopBuilder:
     """Loops of one iteration and conditions that are constant leave no trace. Every variable gets
     a name of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        """A prefix keeps its names apart from those of the code that it adds to."""
+        self._prefix = prefix
         self._blocks: list[list[ir.Statement]] = [[]]
         self._names = Counter[str]()
 
@@ -41,6 +43,7 @@ class LoopBuilder:
         self._blocks[-1].append(statement)
 
     def _fresh(self, stem: str) -> str:
+        stem = self._prefix + stem
         self._names[stem] += 1
         return stem if self._names[stem] == 1 else f"{stem}_{self._names[stem]}"
 
@@ -93,7 +96,7 @@ class LoopBuilder:
     def strips(self, stem: str, extent: Dim, lanes: int) -> Iterator[Expr]:
         """Covers `extent` elements with vectors. Gives the position of each vector's first."""
         if greatest(extent) <= lanes:
-            with self.vector(extent, lanes):
+            with self.when(as_index(extent) > 0), self.vector(extent, lanes):
                 yield const(0)
         elif as_dim(extent % lanes) == 0:
             with self.vector(lanes, lanes), self.loop(stem, extent // lanes) as strip:

@@ -97,7 +97,7 @@ def _sections(compiled: Compiled, names: Names, start_up_bytes: int) -> list[elf
         "fromhost": _HTIF_BYTES,
         names.symbol("inputs"): word * len(compiled.inputs),
         names.symbol("outputs"): word * len(compiled.outputs),
-        names.symbol("dims"): _DIM_BYTES * len(compiled.dims),
+        names.symbol("dims"): _DIM_BYTES * len(compiled.dims + compiled.computed_dims),
     }
     buffers = {
         names.symbol(f"{role}_{at}"): greatest(port.type.bytes)

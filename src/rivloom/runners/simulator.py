@@ -151,7 +151,8 @@ class _Board:
             self._buffer(label).fill(_NOT_A_NUMBER)
         for at, array in enumerate(feed.arrays.values()):
             self._buffer(f"input_{at}")[: array.nbytes] = array.reshape(-1).view(np.uint8)
-        self._buffer("dims").view("<i4")[:] = [self._sizes[d.symbol] for d in self._report.dims]
+        given = [self._sizes[dim.symbol] for dim in self._report.dims]
+        self._buffer("dims").view("<i4")[: len(given)] = given
 
     def read_outputs(self) -> dict[str, Array]:
         return {

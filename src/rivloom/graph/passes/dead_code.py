@@ -8,7 +8,7 @@ def remove_dead_code(graph: Graph) -> Graph:
     needed = set(graph.outputs)
     kept = []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or node.op.defines is not None:
             needed.update(node.inputs)
             kept.append(node)
     return graph.with_nodes(kept[::-1])
