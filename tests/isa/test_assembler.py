@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, pairwise
 
@@ -122,9 +123,10 @@ def test_li_builds_any_constant(xlen):
         assert [r % 2**xlen for r in registers] == [value % 2**xlen for value in batch]
 
 
-def run_across(gap, before, after):
+def run_across(gap, before, after, without=()):
     """Runs two pieces of text that have `gap` bytes between them, which must be jumped over."""
     isa = full_target().instruction_set
+    linker_isa = replace(isa, subset=frozenset(isa.instructions.keys() - without))
 
     def items(text):
         for statement in text.split(";"):
@@ -137,17 +139,19 @@ def run_across(gap, before, after):
                 yield from assemble(statement, isa).items
 
     filler = [Line(isa["ecall"], ())] * (gap // 4)
-    machine = machine_with(link([*items(before), *filler, *items(after)], isa).code)
+    machine = machine_with(link([*items(before), *filler, *items(after)], linker_isa).code)
     assert machine.run(limit=100) is Stop.EBREAK
     return machine.registers.x
 
 
 @pytest.mark.parametrize("gap", [4080, 4084, 4088, 4092, 4096, 1 << 20])
-def test_branches_reach_labels_at_any_distance(gap):
+@pytest.mark.parametrize("without", [(), ("bge", "bgeu")], ids=["all", "no opposites"])
+def test_branches_reach_labels_at_any_distance(gap, without):
     x = run_across(
         gap,
         "li a0, 1; beq a0, zero, far; li a1, 5; bltu zero, a0, far; back:; addi a2, a2, 7; ebreak",
         "far:; blt a0, zero, back; addi a2, a1, 30; bne a0, zero, back; ecall",
+        without,
     )
     assert x[12] == 42
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import rivloom
 from rivloom.cli import flags, summaries, terminal
+from rivloom.cli.isa import app as isa_app
 from rivloom.cli.targets import app as targets_app
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(targets_app, name="targets")
+app.add_typer(isa_app, name="isa")
 
 _DEFAULT_TARGET = "spacemit-k1"
 

@@ -66,6 +66,13 @@ def show_table(rows: Sequence[Sequence[Part]], alignment: str, header: Sequence[
     sys.stdout.writelines(line.rstrip() + "\n" for line in capture.get().splitlines())
 
 
+def show_document(text: str) -> None:
+    """A file's content, in the bytes that `-o` would write. Its writer has made it inert."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
 def show_json(content: object) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 

@@ -2,212 +2,132 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
 
 from rivloom.errors import Error, suggestion
-from rivloom.isa.description import read_description
-from rivloom.isa.instruction import Instruction, Kind
+from rivloom.isa.arithmetic import Symbols, Value, evaluate
+from rivloom.isa.directives import Content, Definition, Piece, Section, Source
+from rivloom.isa.expansion import encode
+from rivloom.isa.immediates import immediate_steps
 from rivloom.isa.instruction_set import InstructionSet
-from rivloom.isa.registers import REGISTER_NUMBERS
-from rivloom.isa.syntax import (
-    Argument,
-    format_instruction,
-    parse_integer,
-    parse_operands,
-    template_pattern,
-)
+from rivloom.isa.linker import Assembly, Item, Label, Line, length_of, link
 
-_LABEL = re.compile(r"\s*([A-Za-z_.$][\w.$]*):")
-_OPPOSITE = {"beq": "bne", "blt": "bge", "bltu": "bgeu"}
-_OPPOSITE |= {opposite: branch for branch, opposite in _OPPOSITE.items()}
-_RA = REGISTER_NUMBERS["ra"][1]
-_RAW_WORD = """
-@instruction(".insn {size}, {word}", "word[{top}:0]", unit="",
-             each=table("size top", (2, 15), (4, 31)))
-def raw(word: UImm): pass
-"""
-_RAW_WORDS = read_description([("", _RAW_WORD)]).instructions
-"""How the disassembler writes what is no instruction of the target's."""
+__all__ = ["Assembly", "Item", "Label", "Line", "assemble", "immediate_steps", "link"]
+
+_FAULTS_SHOWN = 20
+_MAX_DEFINITION_DEPTH = 32
 
 
-@dataclass(frozen=True)
-class Label:
-    name: str
+def assemble(text: str, isa: InstructionSet, file: str = "", base: int = 0) -> Assembly:
+    """An image to load at `base`: the code sections, and then the others."""
+    source = Source(text, isa)
+    layout = _Layout(source, isa, base)
+    if faults := sorted(source.faults + layout.settle()):
+        where = f"{file}:" if file else "line "
+        shown = [f"{where}{line}: {message}" for line, message in faults[:_FAULTS_SHOWN]]
+        more = [f"and {len(faults) - len(shown)} more"] if len(faults) > len(shown) else []
+        raise Error("\n".join(shown + more))
+    return layout.assembly()
 
 
-@dataclass(frozen=True)
-class Line:
-    instruction: Instruction
-    arguments: tuple[Argument, ...]
-    comment: str = ""
-
-    def __str__(self) -> str:
-        return format_instruction(self.instruction, self.arguments)
+def _length(content: Content) -> int:
+    return len(content) if isinstance(content, bytes) else length_of(content)
 
 
-Item = Label | Line
+class _Layout:
+    """Gives each piece an address. Pieces only ever grow, so the addresses settle."""
 
+    def __init__(self, source: Source, isa: InstructionSet, base: int) -> None:
+        self._source, self._isa, self._base = source, isa, base
+        loaded = [section for section in source.sections.values() if section.is_loaded]
+        self._sections = sorted(loaded, key=lambda section: not section.is_code)
+        self._distances: dict[int, int] = {}
+        self._values: dict[Piece, Value] = {}
 
-@dataclass(frozen=True)
-class Assembly:
-    code: bytes
-    labels: dict[str, int]
-    """The offset of each label in `code`."""
-    items: tuple[Item, ...]
-    """Exactly what was encoded, with far branches rewritten."""
+    def settle(self) -> list[tuple[int, str]]:
+        """Returns the faults that remain at the final addresses."""
+        pieces = [piece for section in self._sections for piece in section.pieces]
+        dependent = [piece for piece in pieces if piece.make]
+        for piece in pieces:
+            piece.size = _length(piece.content)
+        while True:
+            self._place()
+            faults = self._remake(dependent)
+            if faults and self._distances:  # a %pcrel_lo may come before its %pcrel_hi
+                faults = self._remake(dependent)
+            grown = [piece for piece in dependent if _length(piece.content) > piece.size]
+            if not grown:
+                return faults
+            for piece in grown:
+                piece.size = _length(piece.content)
 
+    def _place(self) -> None:
+        self._distances.clear()
+        self._values.clear()
+        address = self._base
+        for section in self._sections:
+            address += -address % max((piece.alignment for piece in section.pieces), default=1)
+            for piece in section.pieces:
+                if piece.alignment > 1:
+                    padding = -address % piece.alignment
+                    piece.size = padding if padding <= piece.most_padding else 0
+                piece.address = address
+                address += piece.size
 
-def assemble(text: str, isa: InstructionSet) -> Assembly:
-    items: list[Item] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        try:
-            for statement in line.partition("#")[0].split(";"):
-                items += _parse_statement(statement, isa)
-        except Error as error:
-            raise Error(f"line {number}: {error}") from None
-    return link(items, isa)
+    def _remake(self, pieces: list[Piece]) -> list[tuple[int, str]]:
+        faults = []
+        for piece in pieces:
+            assert piece.make is not None
+            try:
+                piece.content = piece.make(self._symbols(piece, 0))
+            except Error as error:
+                faults.append((piece.line, str(error)))
+        return faults
 
+    def _symbols(self, user: Piece, depth: int) -> Symbols:
+        return Symbols(partial(self._value_of, user, depth), self._isa.xlen, self._distances)
 
-def _parse_statement(text: str, isa: InstructionSet) -> Iterator[Item]:
-    while label := _LABEL.match(text):
-        yield Label(label[1])
-        text = text[label.end() :]
-    if not text.strip():
-        return
-    mnemonic, operands, *_ = *text.split(None, 1), ""
-    mnemonic = mnemonic.lower()
-    if mnemonic == "li" and (found := template_pattern("{rd},{value}").fullmatch(_tight(operands))):
-        yield from _load_immediate(found["rd"], parse_integer(found["value"]), isa)
-        return
-    instruction = isa.instructions.get(mnemonic)
-    for form in _RAW_WORDS if mnemonic == ".insn" else filter(None, [instruction]):
-        if (arguments := parse_operands(form, operands)) is not None:
-            form.encode([0 if isinstance(a, str) else a for a in arguments])  # while it has a line
-            yield Line(form, arguments)
-            return
-    for alias in isa.description.aliases:
-        name, _, syntax = alias.spelling.partition(" ")
-        if name == mnemonic and (found := template_pattern(syntax).fullmatch(_tight(operands))):
-            yield from _parse_statement(alias.meaning.format_map(found.groupdict()), isa)
-            return
-    if instruction:
-        raise Error(f"expected {mnemonic} {instruction.syntax}")
-    raise Error(f"{isa.name} has no {mnemonic!r}. {suggestion(mnemonic, isa.instructions)}")
+    def _value_of(self, user: Piece, depth: int, name: str) -> Value:
+        found = Definition(user, None) if name == "." else self._source.definition(name, user)
+        if found is None:
+            known = [other for other in self._source.definitions if not other.isdigit()]
+            raise Error(f"{name} is not defined. {suggestion(name, known)}".rstrip())
+        if found.meaning is None:
+            return Value(found.piece.address, is_address=True)
+        if isinstance(found.meaning, int):
+            return Value(found.meaning)
+        if depth > _MAX_DEFINITION_DEPTH:
+            raise Error(f"{name} is defined in terms of itself")
+        if found.piece not in self._values:
+            symbols = self._symbols(found.piece, depth + 1)
+            self._values[found.piece] = evaluate(found.meaning, symbols)
+        return self._values[found.piece]
 
+    def assembly(self) -> Assembly:
+        code, labels = bytearray(), {}
+        items: list[Item] = []
+        for section in self._sections:
+            for piece in section.pieces:
+                if piece.size:
+                    code += bytes(piece.address - self._base - len(code))
+                if piece.label:
+                    labels[piece.label] = piece.address - self._base
+                    items.append(Label(piece.label))
+                for content in (piece.content, *self._padding(piece, section)):
+                    if isinstance(content, bytes):
+                        code += content
+                    else:
+                        code += b"".join(map(encode, content))
+                        items += content
+        return Assembly(bytes(code), labels, tuple(items))
 
-def _tight(text: str) -> str:
-    return "".join(text.split())
-
-
-def split_immediate(value: int) -> tuple[int, int]:
-    """An upper part and a signed 12-bit lower part, with `value = (upper << 12) + lower`."""
-    upper = value + 0x800 >> 12
-    return upper, value - (upper << 12)
-
-
-def immediate_steps(value: int, xlen: int) -> list[tuple[str, int]]:
-    """The instructions, each with its immediate, that build `value` in a register.
-
-    The first starts from nothing, and each later one works on the result of the one before.
-    """
-    value = (value + (1 << xlen - 1)) % (1 << xlen) - (1 << xlen - 1)
-    upper, lower = split_immediate(value)
-    if upper == 0:
-        return [("addi", lower)]
-    last = [("addi", lower)] if lower else []
-    if xlen == 32 or -(1 << 19) <= upper < 1 << 19:
-        return [("lui", upper & 0xFFFFF), *last]
-    zeros = (upper & -upper).bit_length() - 1
-    return [*immediate_steps(upper >> zeros, xlen), ("slli", 12 + zeros), *last]
-
-
-def _load_immediate(register: str, value: int, isa: InstructionSet) -> Iterator[Item]:
-    if not -(1 << isa.xlen - 1) <= value < 1 << isa.xlen:
-        raise Error(f"{value:#x} does not fit in {isa.xlen} bits")
-    source = "zero"
-    for mnemonic, immediate in immediate_steps(value, isa.xlen):
-        operands = (
-            (register, str(immediate)) if mnemonic == "lui" else (register, source, immediate)
-        )
-        yield from _parse_statement(f"{mnemonic} {', '.join(map(str, operands))}", isa)
-        source = register
-
-
-def link(items: Sequence[Item], isa: InstructionSet) -> Assembly:
-    """Resolve labels and encode. A branch that cannot reach its label jumps there instead, and a
-    jump that cannot goes through `ra`, which a call overwrites in any case."""
-    reach = [0] * len(items)  # how many times each item has been lengthened
-    while True:
-        sizes = (_size(item, extra) for item, extra in zip(items, reach, strict=True))
-        offsets = list(accumulate(sizes, initial=0))
-        labels = _labels(items, offsets)
-        short = [
-            at
-            for at, item in enumerate(items)
-            if isinstance(item, Line) and not _reaches(item, reach[at], offsets[at], labels, isa)
-        ]
-        if not short:
-            break
-        for at in short:
-            reach[at] += 1
-    final: list[Item] = []
-    code = bytearray()
-    for item, extra in zip(items, reach, strict=True):
-        if isinstance(item, Label):
-            final.append(item)
-            continue
-        for line in _lengthen(item, extra, len(code), labels, isa) if extra else [item]:
-            values = [labels[a] - len(code) if isinstance(a, str) else a for a in line.arguments]
-            code += line.instruction.encode(values).to_bytes(line.instruction.size, "little")
-            final.append(line)
-    return Assembly(bytes(code), labels, tuple(final))
-
-
-def _size(item: Item, extra: int) -> int:
-    return 0 if isinstance(item, Label) else item.instruction.size + 4 * extra
-
-
-def _labels(items: Sequence[Item], offsets: Sequence[int]) -> dict[str, int]:
-    labels: dict[str, int] = {}
-    for item, offset in zip(items, offsets, strict=False):
-        if isinstance(item, Label):
-            if item.name in labels:
-                raise Error(f"the label {item.name} is defined twice")
-            labels[item.name] = offset
-    return labels
-
-
-def _reaches(
-    line: Line, extra: int, offset: int, labels: dict[str, int], isa: InstructionSet
-) -> bool:
-    label = line.arguments[-1] if line.arguments else 0
-    if not isinstance(label, str):
-        return True
-    if label not in labels:
-        raise Error(f"the label {label} is not defined. {suggestion(label, labels)}")
-    is_branch = line.instruction.mnemonic in _OPPOSITE
-    if extra > is_branch or not (is_branch or line.instruction.mnemonic == "jal"):
-        return True
-    jump = isa["jal"] if extra else line.instruction
-    position = jump.position_of(Kind.OFFSET)
-    assert position is not None
-    return labels[label] - offset - 4 * extra in jump.operands[position].field.values
-
-
-def _lengthen(
-    line: Line, extra: int, offset: int, labels: dict[str, int], isa: InstructionSet
-) -> list[Line]:
-    *registers, label = line.arguments
-    if line.instruction.mnemonic in _OPPOSITE:
-        opposite = isa[_OPPOSITE[line.instruction.mnemonic]]
-        skip = replace(line, instruction=opposite, arguments=(*registers, 4 + 4 * extra))
-        jump = Line(isa["jal"], (0, label))
-        return [skip, *(_lengthen(jump, 1, offset + 4, labels, isa) if extra > 1 else [jump])]
-    upper, lower = split_immediate(labels[str(label)] - offset)
-    return [
-        Line(isa["auipc"], (_RA, upper & 0xFFFFF), line.comment),
-        Line(isa["jalr"], (registers[0], _RA, lower), f"to {label}"),
-    ]
+    def _padding(self, piece: Piece, section: Section) -> list[Content]:
+        """Code may run through its padding, so that is made of instructions that do nothing."""
+        size = piece.size - _length(piece.content)
+        if not size or piece.fill is not None or (piece.alignment > 1 and not section.is_code):
+            return [bytes([(piece.fill or 0) & 0xFF]) * size]
+        half = b""
+        if size & 2:
+            is_compressed = any(each.size == 2 for each in self._isa.instructions.values())
+            half = assemble("c.nop", self._isa).code if is_compressed else bytes(2)
+        return [bytes(size & 1) + half, [Line(self._isa["addi"], (0, 0, 0))] * (size // 4)]

@@ -66,8 +66,11 @@ class Description:
 @cache
 def built_in_description(*more: tuple[str, str]) -> Description:
     """Our own files, and after them any of the user's, each a name and a text."""
-    ours = [(BUILT_IN_PREFIX + path.name, path.read_text("utf-8")) for path in BUILT_IN]
-    return read_description([*ours, *more])
+    return read_description([*built_in_files(), *more])
+
+
+def built_in_files() -> list[tuple[str, str]]:
+    return [(BUILT_IN_PREFIX + path.name, path.read_text("utf-8")) for path in BUILT_IN]
 
 
 def _refuse(fault: DescriptionError) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from rivloom.errors import Error
@@ -20,16 +20,41 @@ _ORDERINGS = {
     for value in range(16)
 }
 _VTYPES = {str(vtype): bits for bits in range(256) if (vtype := VType.decode(bits))}
+_OTHER_CSRS = {
+    name: first + step
+    for first, names in {
+        0x100: "sstatus",
+        0x104: "sie stvec scounteren",
+        0x140: "sscratch sepc scause stval sip",
+        0x180: "satp",
+        0x301: "misa medeleg mideleg mie mtvec mcounteren",
+        0x320: "mcountinhibit",
+        0x340: "mscratch mepc mcause mtval mip",
+        0x3A0: "pmpcfg0",
+        0x3B0: "pmpaddr0",
+        0xB80: "mcycleh",
+        0xB82: "minstreth",
+        0xF11: "mvendorid marchid mimpid",
+    }.items()
+    for step, name in enumerate(names.split())
+}
+"""Those that start-up code names, though the simulator has no use for them."""
 _NAMED: dict[Kind, Mapping[str, int]] = {
     Kind.MASK: {", v0.t": 0, "": 1},
     Kind.ROUNDING: {f", {name}": mode for name, mode in ROUNDING_MODES.items()} | {"": 7},
-    Kind.CSR: CSRS,
+    Kind.CSR: CSRS | _OTHER_CSRS,
     Kind.VTYPE: _VTYPES,
     Kind.ORDERING: _ORDERINGS,
 }
 _SPELLINGS = {kind: {value: name for name, value in _NAMED[kind].items()} for kind in _NAMED}
-_PATTERNS = {Kind.MASK: r"(?:,v0\.t)?", Kind.ROUNDING: r"(?:,\w+)?", Kind.VTYPE: r"[\w,]+"}
-_ANY_OPERAND = r"[^,()]*"
+_PATTERNS = {
+    **dict.fromkeys(FILES, r"\w+"),
+    Kind.MASK: r"(?:, ?v0\.t)?",
+    Kind.ROUNDING: r"(?:, ?\w+)?",
+    Kind.VTYPE: r".+?",
+}
+_ANY_OPERAND = r"[^,]*?"
+_VTYPE = re.compile(r"(e\d+)(, mf?\d)?(, t[au])?(, m[au])?")
 
 
 def format_operand(kind: Kind, value: Argument) -> str:
@@ -55,53 +80,69 @@ def format_instruction(instruction: Instruction, values: Sequence[Argument]) -> 
     return f"{instruction.mnemonic} {instruction.syntax.format_map(spelt)}".rstrip()
 
 
-@cache
-def template_pattern(syntax: str, kinds: tuple[tuple[str, Kind], ...] = ()) -> re.Pattern[str]:
-    """Matches operands written to `syntax`, once their spaces are removed."""
-    patterns = {name: _PATTERNS.get(kind, _ANY_OPERAND) for name, kind in kinds}
-    parts = re.split(r"\{(\w+)\}", syntax.replace(" ", ""))
-    parts[0::2] = map(re.escape, parts[0::2])
-    parts[1::2] = (f"(?P<{name}>{patterns.get(name, _ANY_OPERAND)})" for name in parts[1::2])
-    return re.compile("".join(parts))
-
-
-def parse_operands(instruction: Instruction, text: str) -> tuple[Argument, ...] | None:
-    """The operands' values, or None if the text has another shape than the instruction's."""
-    kinds = tuple((operand.name, operand.kind) for operand in instruction.operands)
-    found = template_pattern(instruction.syntax, kinds).fullmatch("".join(text.split()))
+def match_operands(
+    syntax: str, kinds: tuple[tuple[str, Kind], ...], text: str
+) -> dict[str, str] | None:
+    """The text of each of the syntax's placeholders, or None if `text` has another shape."""
+    found = _pattern(syntax, kinds).fullmatch(" ".join(text.split()))
     if found is None:
         return None
+    texts = {name: written.strip() for name, written in found.groupdict().items()}
+    return {name: texts[name] or ("0" if f"{{{name}}}(" in syntax else "") for name in texts}
+
+
+@cache
+def _pattern(syntax: str, kinds: tuple[tuple[str, Kind], ...]) -> re.Pattern[str]:
+    patterns = {name: _PATTERNS.get(kind, _ANY_OPERAND) for name, kind in kinds}
+    parts, seen = [], set()
+    for name, literal in re.findall(r"\{(\w+)\}|(\w+|\S)", syntax):
+        if name in seen:
+            parts.append(f"(?P={name})")
+        elif name:
+            parts.append(f"(?P<{name}>{patterns.get(name, _ANY_OPERAND)})")
+            seen.add(name)
+        elif register := REGISTER_NUMBERS.get(literal):
+            synonyms = (other for other, same in REGISTER_NUMBERS.items() if same == register)
+            parts.append(f"(?:{'|'.join(synonyms)})")
+        else:
+            parts.append(re.escape(literal))
+    return re.compile(" ?".join(parts), re.IGNORECASE)
+
+
+def parse_operands(
+    instruction: Instruction, text: str, number: Callable[[Kind, str], int]
+) -> tuple[int, ...] | None:
+    """The operands' values, or None if the text has another shape than the instruction's.
+
+    `number` gives the value of whatever is not a name from the architecture.
+    """
+    kinds = tuple((operand.name, operand.kind) for operand in instruction.operands)
+    texts = match_operands(instruction.syntax, kinds, text)
+    if texts is None:
+        return None
     return tuple(
-        _parse_operand(operand.kind, found[operand.name] or _when_omitted(instruction, operand))
+        _parse_operand(instruction, operand, texts[operand.name], number)
         if operand.field.pieces
         else operand.field.bias
         for operand in instruction.operands
     )
 
 
-def _when_omitted(instruction: Instruction, operand: Operand) -> str:
-    if operand.kind is Kind.ROUNDING and instruction.exact:
-        return ",rne"
-    return "0" if f"{{{operand.name}}}(" in instruction.syntax else ""
-
-
-def _parse_operand(kind: Kind, text: str) -> Argument:
+def _parse_operand(
+    instruction: Instruction, operand: Operand, text: str, number: Callable[[Kind, str], int]
+) -> int:
+    kind, name = operand.kind, re.sub(" ?, ?", ", ", text.lower())
     if kind in FILES:
-        file, number = REGISTER_NUMBERS.get(text, ("", 0))
+        file, register = REGISTER_NUMBERS.get(name, ("", 0))
         if file != FILES[kind]:
             raise Error(f"{text!r} is not one of the {FILES[kind]} registers")
-        return number
-    if (named := _NAMED.get(kind, {}).get(text.replace(",", ", "))) is not None:
+        return register
+    if kind is Kind.ROUNDING and instruction.exact:
+        name = name or ", rne"
+    elif kind is Kind.VTYPE and (parts := _VTYPE.fullmatch(name)):
+        name = f"{parts[1]}{parts[2] or ', m1'}{parts[3] or ', tu'}{parts[4] or ', mu'}"
+    if (named := _NAMED.get(kind, {}).get(name)) is not None:
         return named
-    if kind is not Kind.OFFSET or not text:
-        return parse_integer(text.removeprefix(","))
-    if re.fullmatch(r"\.?[-+]?(\d\w*)?", text):
-        return parse_integer(text.removeprefix(".") or "0")
-    return text
-
-
-def parse_integer(text: str) -> int:
-    try:
-        return int(text, 0)
-    except ValueError:
-        raise Error(f"{text!r} is not a number or a known name") from None
+    if kind is Kind.VTYPE and ("," in name or _VTYPE.fullmatch(name)):
+        raise Error(f"{text!r} is not a vector type such as e32, m4, ta, ma")
+    return number(kind, text.removeprefix(","))

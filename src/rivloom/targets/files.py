@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,33 @@ def load_target(
     content = _read(_locate(source, Path()), ())
     if march is not None:
         content = _merged(content, with_instruction_set(_validated(content, source), march))
-    for key, value in (settings or {}).items():
-        override: Any = value if key in _TEXT_FIELDS else _from_text(value)
-        for part in reversed(key.split(".")):
-            override = {part: override}
-        content = _merged(content, _with_descriptions(override, Path()))
+    content = _with_settings(content, settings or {})
     if mabi is not None:
         content["abi"] = mabi
     if place:
         content = _merged(content, with_places(_validated(content, source), place))
     return _validated(content, source)
+
+
+def descriptions_and_units(
+    source: str | Path, settings: Mapping[str, object]
+) -> tuple[dict[str, str], set[str]]:
+    """A target's own descriptions and the units that it times, even if it would be refused."""
+    content = _with_settings(_read(_locate(source, Path()), ()), settings)
+    match {"descriptions": {}} | content:
+        case {"descriptions": dict(texts), "core": {"units": dict(units)}}:
+            return {name: str(text) for name, text in texts.items()}, set(units)
+    target = _validated(content, source)
+    return dict(target.descriptions), set(target.core.units)
+
+
+def _with_settings(content: Content, settings: Mapping[str, object]) -> Content:
+    for key, value in settings.items():
+        override: Any = value if key in _TEXT_FIELDS else _from_text(value)
+        for part in reversed(key.split(".")):
+            override = {part: override}
+        content = _merged(content, _with_descriptions(override, Path()))
+    return content
 
 
 def _validated(content: Content, source: str | Path) -> Target:
@@ -104,15 +121,22 @@ def _with_descriptions(content: Content, beside: Path) -> Content:
     files = content.get("descriptions")
     if not isinstance(files, list | tuple | str | Path):
         return content
-    texts = {}
-    for name in [files] if isinstance(files, str | Path) else files:
+    names = [files] if isinstance(files, str | Path) else files
+    return content | {"descriptions": read_descriptions(names, beside)}
+
+
+def read_descriptions(names: Sequence[str | Path], beside: Path) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    for name in names:
         path = beside / str(name)
         try:
-            texts[path.name] = path.read_text("utf-8-sig")
+            text = path.read_text("utf-8-sig")
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             raise Error(f"cannot read the description {path}: {reason}") from None
-    return content | {"descriptions": texts}
+        if texts.setdefault(path.name, text) != text:
+            raise Error(f"two descriptions are called {path.name}. Rename one of them.")
+    return texts
 
 
 def _merged(base: Content, override: Content) -> Content:

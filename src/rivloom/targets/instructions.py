@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import cache
 
 from rivloom.errors import Error, suggestion
+from rivloom.isa.check import check_description
 from rivloom.isa.description import built_in_description
+from rivloom.isa.instruction import DescriptionError
 from rivloom.isa.instruction_set import InstructionSet, instruction_set
 
 
@@ -15,6 +17,8 @@ def select_instructions(
     isa: str, descriptions: tuple[tuple[str, str], ...], subset: tuple[str, ...] | None
 ) -> InstructionSet:
     """An extension that the user's files declare is on, whether or not `isa` names it."""
+    if descriptions and (problems := check_description(descriptions).problems):
+        raise DescriptionError("\n".join(map(str, problems)))
     description = built_in_description(*descriptions)
     added = description.extensions.keys() - built_in_description().extensions.keys()
     chosen = instruction_set(isa, description)
