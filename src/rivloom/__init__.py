@@ -1,5 +1,6 @@
 """Rivloom compiles a trained model to a fast, verified bare-metal RISC-V program."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from rivloom.errors import Error
@@ -21,4 +22,6 @@ def __getattr__(name: str) -> object:
         from rivloom import program
 
         return getattr(program, name)
+    if name == "onnx_backend":
+        return import_module("rivloom.onnx_backend")
     raise AttributeError(f"module 'rivloom' has no attribute {name!r}")

@@ -47,6 +47,14 @@ class SymbolicBuilder(GraphBuilder):
         """What is known of `value` at compile time: its numbers, or an array of expressions."""
         return self._symbolic.get(value) if value.data is None else value.data
 
+    def inputs_behind(self, value: Value) -> list[str]:
+        """The names of the inputs whose elements `value` is computed from."""
+        needed = {value}
+        for node in reversed(self._nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+        return [found.name for found in self._inputs if found in needed]
+
     def dims(self, dims: Sequence[Dim]) -> Value:
         """A vector of these dimensions."""
         return self.tensor_of(np.array([as_index(dim) for dim in dims], object), I64)

@@ -37,6 +37,14 @@ Translation = Callable[..., Value | Sequence[Value]]
 _Function = TypeVar("_Function", bound=Translation)
 
 
+class RunTimeValueError(Error):
+    """A value that must be known at compile time is computed from the tensors called `sources`."""
+
+    def __init__(self, message: str, sources: Sequence[str]) -> None:
+        super().__init__(message)
+        self.sources = sources
+
+
 @dataclass(frozen=True)
 class Operator:
     function: Translation
@@ -125,9 +133,10 @@ def known_elements(
     """The elements of an input that decides a shape."""
     elements = builder.elements(value)
     if elements is None:
-        raise Error(
+        raise RunTimeValueError(
             f"its input {role!r} is computed at run time, but must be known at compile time. "
-            "Export the model with a constant there."
+            "Export the model with a constant there.",
+            builder.inputs_behind(value),
         )
     if value.data is not None:
         return tuple(elements.ravel().tolist())
