@@ -136,8 +136,8 @@ class Report:
     stack_bytes: int
     memories: dict[str, MemoryUse]
     mnemonics: dict[str, int]
-    custom_instructions: tuple[CustomUse, ...]
     layers: tuple[Layer, ...]
+    custom_instructions: tuple[CustomUse, ...] = ()
     files: tuple[str, ...] = ()
     """What Rivloom wrote in the folder, and so what it may replace there."""
 

@@ -112,7 +112,7 @@ class AddressSpace:
         start = address - (address - mapping.address) % _WINDOW_BYTES
         content = mapping.part(start, _WINDOW_BYTES + _LONGEST_INSTRUCTION).content
         size = min(len(content), _WINDOW_BYTES)
-        slots, tallies = (np.zeros((size // 2 + 1, 2), np.uint64) for _ in range(2))
+        slots, tallies = (np.zeros((size // 2 + 3, 2), np.uint64) for _ in range(2))
         self._add_window(Code(range(start, start + size), content, slots, tallies))
         return True
 

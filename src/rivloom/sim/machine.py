@@ -120,7 +120,7 @@ class Machine:
 
     def forget_code(self) -> None:
         """Make changed code visible, as `fence.i` does."""
-        self._library.forget_code(self._hart, None)
+        self._library.forget_code(self._hart)
 
     def memory(self, address: int, size: int) -> Array:
         """The bytes at `address`, to read or to write."""
@@ -167,8 +167,6 @@ class Machine:
             operation = predecode(decoded, self.registers.mode, self.target, not self.exact_floats)
         except IllegalInstructionError as error:
             raise self._trap(f"illegal instruction: {error}", Stop.DECODE) from None
-        if str(decoded.instruction) == "fence.i":  # it acts on the simulator, not on the hart
-            operation.body = ctypes.cast(self._library.forget_code, ctypes.c_void_p)
         self._operations.append((str(decoded.instruction), operation))
         self._library.add_operation(self._hart, ctypes.byref(operation))
 

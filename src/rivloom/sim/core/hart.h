@@ -70,7 +70,7 @@ typedef struct {
     uint64_t base, size;
     uint64_t readable; // its last instruction may end beyond `size`
     const uint8_t *bytes;
-    Slot *slots; // one for every two bytes, as with the tallies
+    Slot *slots; // one for every two bytes, as with the tallies, and two more
     Tally *tallies;
 } Window;
 
@@ -164,7 +164,7 @@ static NOINLINE const Region *find_region(const Hart *hart, uint64_t address, ui
 }
 
 static inline bool is_watched(const Hart *hart, uint64_t address, uint64_t size) {
-    return address < hart->r.watched + hart->r.watched_size && hart->r.watched < address + size;
+    return address + size - 1 - hart->r.watched < size - 1 + hart->r.watched_size;
 }
 
 static inline void note_watched_store(Hart *hart, uint64_t address, uint64_t size) {

@@ -27,11 +27,11 @@ static NOINLINE Operation *fetch(Hart *hart, const Window *code, bool resuming) 
     return op;
 }
 
-// The cycle from which all of `op`'s sources are ready. Unused places name x0, which always is.
-static inline uint64_t sources_ready(const Hart *hart, const Operation *op) {
+// The first cycle from `cycle` on with all of `op`'s sources ready. Unused places name x0.
+static INLINE uint64_t sources_ready(const Hart *hart, const Operation *op, uint64_t cycle) {
     const uint64_t *ready = hart->ready;
     const uint8_t *source = op->sources;
-    uint64_t cycle = later(ready[source[0]], ready[source[1]]);
+    cycle = later(cycle, later(ready[source[0]], ready[source[1]]));
     PLAIN_LOOP
     for (source += 2; *source; source += 4)
         cycle = later(cycle, later(later(ready[source[0]], ready[source[1]]),
@@ -45,20 +45,19 @@ static inline uint64_t pipe_free(const Hart *hart, const Operation *op) {
     return pipe->free + (pipe->unit == op->unit ? 0 : op->turnaround);
 }
 
-// Takes `op`'s pipe at the first chance from `cycle` on, and returns when that is.
-static inline uint64_t take_pipe(Hart *hart, const Operation *op, uint64_t cycle) {
-    uint64_t start = later(pipe_free(hart, op), cycle * TICKS);
-    hart->pipes[op->pipe] = (Pipe){start + op->occupancy, op->unit};
-    return start / TICKS;
-}
-
 // Advances to the cycle in which `op` issues: its sources are ready, its pipe and an issue slot
 // are free, and its result will not be written before an earlier instruction's.
-static inline void issue(Hart *hart, const Operation *op) {
+static INLINE void issue(Hart *hart, const Operation *op) {
     uint64_t previous = hart->r.cycle, latency = op->latency;
-    uint64_t cycle = later(previous + (hart->issued >= hart->r.issue_width), hart->memory.blocked);
-    cycle = later(later(cycle, hart->last_writeback - latency), sources_ready(hart, op));
-    if (op->pipe) cycle = take_pipe(hart, op, cycle);
+    uint64_t cycle = previous + (hart->issued >= hart->r.issue_width);
+    cycle = later(later(cycle, hart->memory.blocked), hart->last_writeback - latency);
+    if (op->pipe) {
+        uint64_t free = pipe_free(hart, op);
+        cycle = sources_ready(hart, op, later(cycle, free / TICKS));
+        hart->pipes[op->pipe] = (Pipe){later(free, cycle * TICKS) + op->occupancy, op->unit};
+    } else {
+        cycle = sources_ready(hart, op, cycle);
+    }
     hart->last_writeback = hart->memory.arrival = cycle + latency;
     hart->issued = cycle == previous ? hart->issued + 1 : 1;
     hart->r.cycle = cycle;
@@ -69,12 +68,12 @@ static inline void write_back(Hart *hart, const Operation *op) {
     uint64_t *ready = &hart->ready[op->first_result], arrival = hart->memory.arrival;
     *ready = arrival;
     PLAIN_LOOP
-    for (int i = 1; i < op->result_count; i++)
-        ready[i] = arrival;
+    for (int i = op->result_count; i > 1; i -= 2)
+        ready[i - 1] = ready[i - 2] = arrival;
 }
 
 // Two-bit counters, chosen by the branch's address and the outcomes before it.
-static inline bool predict(Hart *hart, uint64_t pc, bool taken) {
+static INLINE bool predict(Hart *hart, uint64_t pc, bool taken) {
     uint8_t *counter = &hart->predictor[(pc / 2 ^ hart->history) % PREDICTOR_ENTRIES];
     bool right = (*counter < 2) == taken; // a counter starts out expecting the branch to be taken
     *counter += taken ? -(*counter > 0) : *counter < 3;
@@ -83,7 +82,7 @@ static inline bool predict(Hart *hart, uint64_t pc, bool taken) {
 }
 
 // The address of the instruction after `op`. If it was mispredicted, the core waits.
-static inline uint64_t follow(Hart *hart, const Operation *op, uint64_t pc) {
+static INLINE uint64_t follow(Hart *hart, const Operation *op, uint64_t pc) {
     uint64_t next = hart->jumped ? hart->next_pc : pc + op->size;
     hart->jumped = false;
     if (op->is_branch && !predict(hart, pc, next != pc + op->size)) {
@@ -105,7 +104,7 @@ static Stall stall_cause(const Hart *hart, const Operation *op) {
         {STALL_BRANCH, hart->refilled},
         {STALL_PIPE, op->pipe ? pipe_free(hart, op) / TICKS : 0},
         {STALL_MEMORY, later(hart->memory.blocked, loaded)},
-        {STALL_DEPENDENCY, sources_ready(hart, op)},
+        {STALL_DEPENDENCY, sources_ready(hart, op, 0)},
         {STALL_WRITEBACK, hart->last_writeback - op->latency},
     };
     int last = 0;
@@ -134,28 +133,36 @@ static inline void count_retirement(Hart *hart, const Operation *op, Tally *tall
 // The hot loop. It runs until a stop, until `limit`, or until the program leaves `code`.
 static INLINE void run_window(Hart *hart, const Window *code, uint64_t limit, bool resuming,
                               bool counting) {
-    const Slot *slots = code->slots;
-    const uint64_t base = code->base, size = code->size;
     uint64_t pc = hart->r.pc;
+    const Slot *slot = &code->slots[(pc - code->base) / 2];
     Operation *op = fetch(hart, code, resuming);
     while (op) {
-        Tally *tally = &code->tallies[(pc - base) / 2];
+        Tally *tally = &code->tallies[slot - code->slots];
         counting ? issue_and_count(hart, op, tally) : issue(hart, op);
         op->body(hart, op);
         hart->r.x[0] = 0;
-        if (RARELY(hart->stop >= STOP_BAD_FETCH)) return;
+        if (RARELY(hart->stop)) {
+            if (hart->stop >= STOP_BAD_FETCH) return;
+            limit = 0; // the instruction retires, and is the last
+        }
         write_back(hart, op);
         op->executions++;
         if (counting) count_retirement(hart, op, tally);
-        uint64_t previous_pc = pc;
-        // The constant lets the host look up the next instruction without waiting for this one.
-        hart->r.pc = pc = RARELY(!op->is_plain) ? follow(hart, op, pc) : pc + 4;
-        if (RARELY(++hart->r.instructions >= limit || hart->stop || pc - base >= size)) {
-            hart->r.previous_pc = previous_pc;
-            return;
+        hart->r.previous_pc = pc;
+        bool is_last = ++hart->r.instructions >= limit;
+        // The constants let the host look up the next instruction without waiting for this one.
+        if (RARELY(!op->is_plain)) {
+            hart->r.pc = pc = follow(hart, op, pc);
+            if (pc - code->base >= code->size) return;
+            slot = &code->slots[(pc - code->base) / 2];
+        } else {
+            hart->r.pc = pc += 4;
+            slot += 2; // empty slots follow the window's last
         }
-        op = slots[(pc - base) / 2].operation;
-        if (RARELY(!op || !suits(op, hart->r.mode))) op = fetch(hart, code, false);
+        if (RARELY(is_last)) return;
+        op = slot->operation;
+        if (RARELY(!op || !suits(op, hart->r.mode)))
+            op = pc - code->base < code->size ? fetch(hart, code, false) : 0;
     }
 }
 
@@ -191,13 +198,7 @@ EXPORT void add_operation(Hart *hart, Operation *op) {
     *bucket = op;
 }
 
-// Makes fetch read memory afresh. It is also the body of fence.i.
-EXPORT void forget_code(Hart *hart, Operation *op) {
-    const Window *code = hart->map.windows;
-    for (; code < hart->map.windows + hart->map.window_count; code++)
-        for (Slot *slot = code->slots; slot < code->slots + (code->size + 1) / 2; slot++)
-            if (slot->operation) slot->operation = 0;
-}
+EXPORT void forget_code(Hart *hart) { refetch(hart); }
 
 EXPORT AddressMap *map_of(Hart *hart) { return &hart->map; }
 
