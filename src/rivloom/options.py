@@ -26,12 +26,14 @@ class Range:
 
 @dataclass(frozen=True)
 class Bindings:
-    """Sizes for whatever the model leaves open."""
+    """Sizes for whatever the model leaves open, and values for inputs that are to be fixed."""
 
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Whole shapes, by the input's name."""
     dims: Mapping[str, int | Range] = field(default_factory=dict)
     """Dimensions by their own name, or as `INPUT:AXIS`."""
+    consts: Mapping[str, object] = field(default_factory=dict)
+    """By the input's name: a number, an array or nested list, or the path of an `.npy` file."""
 
     def __post_init__(self) -> None:
         for name, size in self.dims.items():

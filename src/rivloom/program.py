@@ -13,10 +13,11 @@ import onnx
 from numpy.typing import ArrayLike
 
 from rivloom.errors import Error, suggestion
-from rivloom.frontends.onnx import import_model
+from rivloom.frontends.formats import SourceModel, format_of
 from rivloom.options import Bindings, Range
 from rivloom.output.bundle import Bundle, bundle_of, load_bundle, save_bundle, with_extras
 from rivloom.output.names import Names
+from rivloom.output.report import Const
 from rivloom.pipeline import compile_model
 from rivloom.progress import task
 from rivloom.runners import native, qemu, simulator
@@ -25,7 +26,7 @@ from rivloom.runners.data import read_inputs
 from rivloom.runners.feed import Feed, checked_feed, seeded_feed
 from rivloom.runners.index_limits import index_limits
 from rivloom.runners.probes import Probes, Trace
-from rivloom.runners.reference import SourceModel, identify
+from rivloom.runners.reference import identify
 from rivloom.runners.result import Result
 from rivloom.runners.verification import Verification, choose_model, verify_layers, verify_outputs
 from rivloom.targets import DEFAULT_TARGET, load_target
@@ -92,7 +93,7 @@ class Program:
         atol: float = 0,
         runner: str = "sim",
     ) -> Verification:
-        """Compare with onnxruntime on the source model, or on `model`. An element may differ by
+        """Compare with the source model, or `model`, in its own runtime. An element may differ by
         `atol` plus `rtol` of its tensor's largest value."""
         bundle, run, tolerance = self._bundle, _runner(runner), Tolerance(rtol, atol)
         if per_layer and run is not simulator.run:
@@ -137,6 +138,7 @@ def compile(
     max_ram: int | str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | Range] | None = None,
+    consts: Mapping[str, ArrayLike | PathLike] | None = None,
     name: str = "model",
     dump_ir: bool = False,
 ) -> Program:
@@ -146,7 +148,8 @@ def compile(
     instruction set and ABI, as with GCC. `place` moves the code, weights or data to a memory, as
     in `{"weights": "flash"}`. `max_ram`, in bytes or as in `"256KiB"`, bounds the arena, the stack,
     the inputs and the outputs together. `shapes` fix inputs' shapes, and `dims` give open
-    dimensions a size or a `Range`. `name` is the stem of the files and the prefix of the symbols.
+    dimensions a size or a `Range`. `consts` fix inputs' values, each to a number, an array or an
+    `.npy` file. `name` is the stem of the files and the prefix of the symbols.
     With `dump_ir`, the saved folder has each stage's IR in `ir/`.
     """
     names, source = Names(name), _source_model(model)
@@ -154,8 +157,9 @@ def compile(
     machine = load_target(target, settings, march=march, mabi=mabi, place=place)
     ram_bytes = None if max_ram is None else _ram_bytes(max_ram)
     with task("Reading the model"):
-        imported = import_model(source, Bindings(shapes or {}, dims or {}))
-        identity = identify(source)
+        imported = format_of(source).read(source, Bindings(shapes or {}, dims or {}, consts or {}))
+        fixed = tuple(Const.of(name, array) for name, array in imported.consts.items())
+        identity = replace(identify(source), consts=fixed)
     limits = index_limits(imported.graph)
     compiled = compile_model(imported, machine, dump_ir, max_ram=ram_bytes)
     return Program(bundle_of(compiled, names, identity, limits), source)

@@ -90,12 +90,16 @@ def compile(
         list[str] | None,
         Option("--dim", metavar="NAME=SIZE", help="Fix a dimension, or give a range: seq=1..32."),
     ] = None,
+    consts: Annotated[
+        list[str] | None,
+        Option("--const", metavar="INPUT=VALUE", help="Fix an input: a number, list or .npy file."),
+    ] = None,
     emit: Annotated[
         list[str] | None,
         Option(metavar="KIND,...", help="Also write: linux, shared, readmemh, ihex."),
     ] = None,
     verify: Annotated[
-        bool, Option("--verify", help="Write the folder only if it agrees with onnxruntime.")
+        bool, Option("--verify", help="Write the folder only if it agrees with the model.")
     ] = False,
     dump_ir: Annotated[bool, Option("--dump-ir", help="Write each stage's IR to DIR/ir.")] = False,
     as_json: Json = False,
@@ -114,6 +118,7 @@ def compile(
         max_ram=max_ram,
         shapes=flags.parse_shapes(shapes or ()),
         dims=flags.parse_dims(dims or ()),
+        consts=flags.parse_consts(consts or ()),
         name=name,
         dump_ir=dump_ir,
     )
@@ -197,7 +202,7 @@ def verify(
     runner: Runner = "sim",
     as_json: Json = False,
 ) -> None:
-    """Compare a compiled model's results with onnxruntime's."""
+    """Compare a compiled model's results with those of its source."""
     program = rivloom.load(folder)
     verification = program.verify(
         data, model=model, per_layer=per_layer, rtol=rtol, atol=atol, runner=runner

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 import tomllib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rivloom.errors import Error
 from rivloom.options import Range
@@ -30,6 +31,11 @@ def parse_shapes(entries: Sequence[str]) -> dict[str, tuple[int, ...]]:
 
 def parse_dims(entries: Sequence[str]) -> dict[str, int | Range]:
     return _pairs("--dim", "batch=8 or batch=1..32", entries, _dim, str.rpartition)
+
+
+def parse_consts(entries: Sequence[str]) -> dict[str, Any]:
+    example = "rate=16000, sizes=1,3 or mask=mask.npy"
+    return _pairs("--const", example, entries, _const, str.partition)
 
 
 def _pairs(
@@ -60,6 +66,14 @@ def _setting(text: str) -> object:
     except tomllib.TOMLDecodeError:
         return text
     return content["value"] if len(content) == 1 else text
+
+
+def _const(text: str) -> object:
+    """The outer brackets of a list may be left out."""
+    if text.lower().endswith(".npy"):
+        return text
+    items = json.loads(f"[{text.lower().replace('inf', 'Infinity').replace('nan', 'NaN')}]")
+    return items[0] if len(items) == 1 else items
 
 
 def _shape(text: str) -> tuple[int, ...]:

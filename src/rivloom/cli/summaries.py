@@ -155,19 +155,20 @@ def show_cycles(result: Result) -> None:
 
 
 def show_verdict(verification: Verification) -> None:
+    runtime = verification.runtime
     show()
     rows = [[output.tensor, *_figures(output)] for output in verification.outputs]
     show_table(rows, "wrrrl", ["output", "largest value", "error", "allowed", ""])
     show()
     if verification.ok:
-        show(("Verified", "bold green"), ": the results agree with onnxruntime.")
+        show(("Verified", "bold green"), f": the results agree with {runtime}.")
         return
     failed = ("Failed", "bold red")
     for problem in verification.problems:
         show(failed, f": {problem}")
     wrong = [output for output in verification.outputs if not output.ok]
     for output in wrong:
-        show(failed, f": output {output.tensor!r} departs from onnxruntime: {output.problem}.")
+        show(failed, f": output {output.tensor!r} departs from {runtime}: {output.problem}.")
     if first := next((layer for layer in verification.layers if not layer.comparison.ok), None):
         show(failed, f": the first layer to depart is {first.name!r}: {first.comparison.problem}.")
     elif wrong and not verification.layers:

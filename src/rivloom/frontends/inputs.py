@@ -1,13 +1,17 @@
-"""Settles the shapes of a model's inputs, from what it declares and what the user binds."""
+"""Settles a model's inputs, from what it declares and what the user binds."""
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from rivloom.errors import Error, suggestion
-from rivloom.expr import Dim, Expr, var
+from rivloom.expr import Array, Dim, DType, Expr, var
 from rivloom.graph.ir import Shape
 from rivloom.options import Bindings, Range
 
@@ -22,6 +26,21 @@ class BoundInputs:
     shapes: Mapping[str, Shape]
     dims: tuple[Expr, ...]
     notices: tuple[str, ...]
+    values: Mapping[str, Array]
+    """Of the inputs that are fixed, as they were given."""
+
+    def constant(self, name: str, dtype: DType) -> Array:
+        """The value of a fixed input, in its own type and shape. One number fills any shape."""
+        given, shape = self.values[name], self.shapes[name]
+        sizes = [size for size in shape if isinstance(size, int)]
+        if len(sizes) < len(shape):
+            raise Error("--const needs a fixed shape, but a dimension of it has a range")
+        with np.errstate(all="ignore"):
+            array = given.astype(dtype.numpy)
+        lost = np.isfinite(given) & ~np.isfinite(array) if dtype.is_float else array != given
+        if lost.any():
+            raise Error(f"--const gives it {given[lost].flat[0]}, which {dtype.numpy} cannot hold")
+        return np.broadcast_to(array, sizes)
 
 
 def bind_inputs(declared: Mapping[str, Declared | None], bindings: Bindings) -> BoundInputs:
@@ -29,8 +48,12 @@ def bind_inputs(declared: Mapping[str, Declared | None], bindings: Bindings) -> 
     for name in bindings.shapes:
         if name not in declared:
             raise Error(f"--shape: there is no input {name!r}. {suggestion(name, declared)}")
-    inputs = {name: _name_axes(name, axes, bindings) for name, axes in declared.items()}
-    sizes = _requested_sizes(inputs, bindings)
+    values = {name: _fixed_value(name, given, declared) for name, given in bindings.consts.items()}
+    # An array settles the dimensions that it shares with other inputs.
+    arrays = {name: v.shape for name, v in values.items() if v.ndim or declared[name] is None}
+    given = {**arrays, **bindings.shapes}
+    inputs = {name: _name_axes(name, axes, given.get(name)) for name, axes in declared.items()}
+    sizes = _requested_sizes(inputs, bindings, arrays)
     notices = []
     for name, axes in inputs.items():
         if axes and isinstance(axes[0], str) and axes[0] not in sizes:
@@ -52,7 +75,28 @@ def bind_inputs(declared: Mapping[str, Declared | None], bindings: Bindings) -> 
         for name, axes in inputs.items()
     }
     symbolic = tuple(dim for dim in dims.values() if isinstance(dim, Expr))
-    return BoundInputs(shapes, symbolic, tuple(notices))
+    return BoundInputs(shapes, symbolic, tuple(notices), values)
+
+
+def _fixed_value(name: str, given: object, declared: Mapping[str, Declared | None]) -> Array:
+    if name not in declared:
+        raise Error(f"--const: there is no input {name!r}. {suggestion(name, declared)}")
+    try:
+        if isinstance(given, str | os.PathLike):
+            with Path(given).open("rb") as file:
+                given = np.lib.format.read_array(file)
+        array = np.asarray(given)
+        if not np.can_cast(array.dtype, np.longdouble, "same_kind"):
+            raise TypeError(array.dtype)
+    except OSError as error:
+        raise Error(f"--const: cannot read {error.filename}: {error.strerror}") from None
+    except (ValueError, TypeError, EOFError):
+        raise Error(
+            f"--const: give input {name!r} a number, a rectangular list of them, or an .npy file"
+        ) from None
+    if array.ndim and (axes := declared[name]) is not None and len(axes) != array.ndim:
+        raise Error(f"--const gives input {name!r} {list(array.shape)}, but it is {_text(axes)}")
+    return array
 
 
 def _flag(flag: str, name: str, value: object) -> str:
@@ -65,8 +109,7 @@ def _dimension(name: str, size: int | Range) -> Dim:
     return var(name, interval=(size.low, size.high)) if size.low < size.high else size.low
 
 
-def _name_axes(name: str, axes: Declared | None, bindings: Bindings) -> list[int | str]:
-    given = bindings.shapes.get(name)
+def _name_axes(name: str, axes: Declared | None, given: Sequence[int] | None) -> list[int | str]:
     if axes is None:
         if given is None:
             flag = _flag("--shape", name, "1x3x224x224")
@@ -83,14 +126,19 @@ def _text(axes: Declared) -> str:
     return f"[{', '.join('?' if axis is None else str(axis) for axis in axes)}]"
 
 
-def _requested_sizes(inputs: _Axes, bindings: Bindings) -> dict[str, int | Range]:
+def _requested_sizes(
+    inputs: _Axes, bindings: Bindings, arrays: Mapping[str, Sequence[int]]
+) -> dict[str, int | Range]:
     """The size of each open dimension that a flag speaks of."""
     # Each spelling of a dimension, with the dimension and the input that has it.
     named = {a: (a, name) for name, axes in inputs.items() for a in axes if isinstance(a, str)}
     placed = {f"{n}:{at}": (a, n) for n, axes in inputs.items() for at, a in enumerate(axes)}
     requests: list[tuple[str, int | str, str, int | Range]] = []
-    for name, shape in bindings.shapes.items():
-        flag = _flag("--shape", name, "x".join(map(str, shape)))
+    whole = [(_flag("--shape", n, "x".join(map(str, s))), n, s) for n, s in bindings.shapes.items()]
+    whole += [(f"--const for {n!r}, of shape {list(s)},", n, s) for n, s in arrays.items()]
+    for flag, name, shape in whole:
+        if len(shape) != len(inputs[name]):
+            raise Error(f"{flag} contradicts the shape {_text(inputs[name])}")
         requests += [(flag, a, name, size) for a, size in zip(inputs[name], shape, strict=True)]
     for key, size in bindings.dims.items():
         if key not in named and key not in placed:

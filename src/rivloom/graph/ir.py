@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -149,6 +149,8 @@ class Model:
     """The symbolic dimensions: variables whose intervals are their ranges."""
     notices: tuple[str, ...] = ()
     """What was assumed on the user's behalf."""
+    consts: Mapping[str, Array] = field(default_factory=dict)
+    """The source's inputs that the user fixed, and that the graph therefore lacks."""
 
     @cached_property
     def computed_dims(self) -> tuple[Expr, ...]:

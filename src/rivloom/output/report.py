@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -15,7 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from rivloom.compiled import CustomUse
 from rivloom.errors import Error
-from rivloom.expr.dtypes import DTYPES
+from rivloom.expr import Array
+from rivloom.expr.dtypes import DTYPES, from_numpy
 from rivloom.output.formulas import Formula, evaluate
 
 FORMAT_VERSION = 1
@@ -25,10 +27,42 @@ Sizes = Mapping[str, int]
 
 
 @dataclass(frozen=True)
+class Const:
+    """An input of the source model that was fixed."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    values: tuple[int | float | str, ...]
+    """In row-major order, or one for all. JSON has no `inf` or `nan`, so those are strings."""
+
+    def __post_init__(self) -> None:
+        if self.type not in DTYPES or len(self.values) not in (1, math.prod(self.shape)):
+            raise ValueError(f"the values of {self.name!r} do not fit its type and shape")
+
+    @staticmethod
+    def of(name: str, array: Array) -> Const:
+        dtype = from_numpy(array.dtype)
+        assert dtype is not None
+        elements = array.ravel() if any(array.strides) else array.flat[:1]
+        numbers = map(float if dtype.is_float else int, elements)
+        values = tuple(number if math.isfinite(number) else str(number) for number in numbers)
+        return Const(name, dtype.name, array.shape, values)
+
+    @property
+    def array(self) -> Array:
+        numbers = [float(value) if isinstance(value, str) else value for value in self.values]
+        return np.resize(np.array(numbers, DTYPES[self.type].numpy), self.shape)
+
+
+@dataclass(frozen=True)
 class Source:
     path: str | None
     """Absolute; None for a model that was never a file."""
     sha256: str
+    runtime: str = "onnxruntime"
+    """What gives the results that the program is verified against."""
+    consts: tuple[Const, ...] = ()
 
 
 @dataclass(frozen=True)

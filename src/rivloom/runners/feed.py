@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from rivloom.errors import Error, suggestion
 from rivloom.expr import Array
 from rivloom.expr.dtypes import DTYPES
-from rivloom.output.report import Input, Report, Sizes
+from rivloom.output.report import Const, Input, Report, Sizes
 
 _SEED = 0
 
@@ -27,8 +27,11 @@ class Feed:
 def checked_feed(report: Report, given: Mapping[str, ArrayLike]) -> Feed:
     """The dimensions take their sizes from the inputs' shapes."""
     names = [port.name for port in report.inputs]
+    consts = {const.name: const for const in report.source.consts}
     for name in given:
-        if name not in names:
+        if name in consts:
+            _require_unchanged(given[name], consts[name])
+        elif name not in names:
             raise Error(f"the model has no input {name!r}. {suggestion(str(name), names)}")
     arrays, notices = {}, []
     sizes: dict[str, int] = {}
@@ -41,6 +44,17 @@ def checked_feed(report: Report, given: Mapping[str, ArrayLike]) -> Feed:
         if array.dtype.name != port.numpy.name:
             notices.append(f"Input {port.name!r} was converted from {array.dtype} to {port.numpy}.")
     return Feed(arrays, sizes, tuple(notices))
+
+
+def _require_unchanged(value: ArrayLike, const: Const) -> None:
+    """Data that was saved for the source model may still hold an input that has been fixed."""
+    port = Input(const.name, const.type, const.shape, None)
+    array = _converted(_as_numbers(value, port), port)
+    if not np.array_equal(array.ravel(), const.array.ravel(), equal_nan=True):
+        raise Error(
+            f"input {const.name!r} was fixed with --const, and the data has another value. "
+            "Leave it out, or compile again."
+        )
 
 
 def _as_numbers(value: ArrayLike, port: Input) -> Array:

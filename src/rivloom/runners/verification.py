@@ -9,13 +9,14 @@ import numpy as np
 
 from rivloom.errors import Error
 from rivloom.expr import Array
+from rivloom.frontends.formats import SourceModel
 from rivloom.output.bundle import Bundle
 from rivloom.output.names import WEIGHTS
 from rivloom.runners import simulator
 from rivloom.runners.comparison import Comparison, Tolerance, compare
 from rivloom.runners.feed import Feed
 from rivloom.runners.loader import read_executable
-from rivloom.runners.reference import SourceModel, identify, run_reference
+from rivloom.runners.reference import identify, run_reference
 from rivloom.runners.result import Result
 
 
@@ -34,6 +35,8 @@ class Verification:
     """What is wrong with the files, whatever the results."""
     notices: tuple[str, ...]
     result: Result
+    runtime: str
+    """What gave the expected results."""
 
     @property
     def ok(self) -> bool:
@@ -97,7 +100,8 @@ def verify_layers(
 
 
 def _expected(bundle: Bundle, model: SourceModel, feed: Feed, inner: set[str]) -> dict[str, Array]:
-    expected = run_reference(model, feed.arrays, inner)
+    consts = {const.name: const.array for const in bundle.report.source.consts}
+    expected = run_reference(model, feed.arrays | consts, inner)
     for port in bundle.report.outputs:
         if not isinstance(expected.get(port.name), np.ndarray):
             raise Error(f"the model has no output {port.name!r}. Give the right one with --model.")
@@ -114,7 +118,8 @@ def _conclude(
     outputs = tuple(
         compare(n, array, expected[n], tolerance) for n, array in result.outputs.items()
     )
-    return Verification(outputs, layers, _file_problems(bundle), result.notices, result)
+    runtime = bundle.report.source.runtime
+    return Verification(outputs, layers, _file_problems(bundle), result.notices, result, runtime)
 
 
 def _file_problems(bundle: Bundle) -> tuple[str, ...]:

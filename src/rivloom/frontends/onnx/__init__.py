@@ -12,6 +12,7 @@ from rivloom.frontends.onnx import operators  # noqa: F401  (fills the table of 
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.reader import declared_shape, element_type, read_model, refusing
 from rivloom.frontends.onnx.registry import require_operators
+from rivloom.graph.builder import constant
 from rivloom.graph.ir import Model, TensorType
 from rivloom.options import Bindings
 
@@ -26,12 +27,17 @@ def import_model(source: Path | onnx.ModelProto, bindings: Bindings) -> Model:
         require_operators(graph, model.opset_imports)
         inputs = {value.name or "": value for value in graph.inputs if value.const_value is None}
         bound = bind_inputs({name: declared_shape(v) for name, v in inputs.items()}, bindings)
-        builder = Builder(model.opset_imports)
+        builder, consts = Builder(model.opset_imports), {}
         for name, value in inputs.items():
             with refusing(f"input {name!r}"):
                 type = TensorType(element_type(value.dtype), bound.shapes[name])
-            builder.scope[value] = builder.input(name, type)
+                if name in bound.values:
+                    consts[name] = bound.constant(name, type.dtype)
+                    builder.scope[value] = constant(consts[name], name)
+                else:
+                    builder.scope[value] = builder.input(name, type)
         if not graph.outputs:
             raise Error("it has no outputs")
         names = tuple(value.name or "" for value in graph.outputs)
-        return Model(builder.finish(builder.translate(graph)), names, bound.dims, bound.notices)
+        translated = builder.finish(builder.translate(graph))
+        return Model(translated, names, bound.dims, bound.notices, consts)

@@ -93,7 +93,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         if content.startswith(signature, offset):
             raise Error(f"it is not an ONNX model but {kind}.")
     try:
-        if path.suffix == ".onnxtxt":
+        if path.suffix.lower() == ".onnxtxt":
             return onnx.parser.parse_model(content.decode())
         return onnx.load_model_from_string(content)
     except DecodeError as error:

@@ -1,0 +1,38 @@
+"""The kinds of model that have a reader of their own, and the runtime that each is held to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from rivloom.expr import Array
+from rivloom.frontends import onnx
+from rivloom.frontends.onnx.reference import run_onnxruntime
+from rivloom.graph.ir import Model
+from rivloom.options import Bindings
+
+SourceModel = Path | ModelProto
+
+
+@dataclass(frozen=True)
+class Format:
+    """Its functions take the path of a file. Only ONNX's are ever given a model in memory."""
+
+    read: Callable[[Any, Bindings], Model]
+    runtime: str
+    """What users call the program that `run` uses."""
+    run: Callable[[Any, Mapping[str, Array], Collection[str]], dict[str, Array]]
+    """For these inputs: the model's outputs, and those of the named inner tensors that it has."""
+
+
+_ONNX = Format(onnx.import_model, "onnxruntime", run_onnxruntime)
+_BY_SUFFIX = {".onnx": _ONNX, ".onnxtxt": _ONNX}
+
+
+def format_of(model: SourceModel) -> Format:
+    """A file of no known suffix goes to ONNX's reader, which says what it seems to be."""
+    return _BY_SUFFIX.get(model.suffix.lower(), _ONNX) if isinstance(model, Path) else _ONNX
