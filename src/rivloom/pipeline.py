@@ -20,6 +20,7 @@ from rivloom.graph.passes.fold_constants import fold_constants
 from rivloom.graph.passes.fold_padding import fold_padding
 from rivloom.graph.passes.fuse import fuse
 from rivloom.graph.passes.layout import Layouts, choose_layouts
+from rivloom.graph.passes.narrow_types import replace_narrow_types
 from rivloom.graph.passes.separate_outputs import separate_outputs
 from rivloom.graph.printer import format_graph
 from rivloom.graph.rewrite import in_every_body
@@ -32,17 +33,22 @@ from rivloom.targets import Target
 from rivloom.validate.program import validate_module, validate_program
 
 
-def graph_passes(layouts: Layouts) -> dict[str, Callable[[Graph], Graph]]:
+def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Graph], Graph]]:
+    def everywhere(rewrite: Callable[..., Graph], **options: object) -> Callable[[Graph], Graph]:
+        return partial(in_every_body, rewrite=partial(rewrite, **options))
+
+    narrow = selector.types_lacking()
     return {
-        "fold-constants": fold_constants,
-        "common-subexpressions": merge_common_subexpressions,
-        "dead-code": remove_dead_code,
-        "fold-padding": fold_padding,
-        "fold-batch-norm": fold_batch_norm,
-        "expand-composites": partial(expand_composites, keep=has_softmax_kernel),
-        "separate-outputs": separate_outputs,
-        "layout": partial(choose_layouts, layouts=layouts),
-        "fuse": partial(fuse, layouts=layouts),
+        "fold-constants": everywhere(fold_constants),
+        "common-subexpressions": everywhere(merge_common_subexpressions),
+        "dead-code": everywhere(remove_dead_code),
+        "fold-padding": everywhere(fold_padding),
+        "fold-batch-norm": everywhere(fold_batch_norm),
+        "expand-composites": everywhere(expand_composites, keep=has_softmax_kernel),
+        "narrow-types": partial(replace_narrow_types, narrow=narrow),
+        "separate-outputs": everywhere(separate_outputs),
+        "layout": everywhere(choose_layouts, layouts=layouts),
+        "fuse": everywhere(fuse, layouts=layouts),
     }
 
 
@@ -54,18 +60,17 @@ def compile_model(
 
     graph = model.graph
     dumps.add("imported.graph", format_graph, graph)
-    for name, rewrite in graph_passes(layouts).items():
-        graph = in_every_body(graph, rewrite)
+    for name, rewrite in graph_passes(layouts, selector).items():
+        graph = rewrite(graph)
         verify_graph(graph)
         dumps.add(f"{name}.graph", format_graph, graph, layouts)
 
-    model = replace(model, graph=graph)
-    planned, code = _generate(model, layouts, selector, max_ram, dumps)
+    planned, code = _generate(replace(model, graph=graph), layouts, selector, max_ram, dumps)
     module, lowered = planned.module, planned.lowered
     compiled = Compiled(
         target,
         inputs=tuple(Port(value.name, value.type) for value in model.graph.inputs),
-        outputs=tuple(map(Port, model.output_names, (value.type for value in graph.outputs))),
+        outputs=tuple(map(Port, model.output_names, (value.type for value in model.graph.outputs))),
         dims=model.dims,
         computed_dims=model.computed_dims,
         notices=model.notices,

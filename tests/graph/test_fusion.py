@@ -2,12 +2,14 @@
 
 import pytest
 
+from rivloom.backend.selector import Selector
 from rivloom.frontends.onnx import import_model
 from rivloom.graph.interpreter import interpret
 from rivloom.graph.passes.layout import Layouts
 from rivloom.graph.printer import format_graph
 from rivloom.options import Bindings
 from rivloom.pipeline import graph_passes
+from rivloom.targets import load_target
 from support import onnx_models as om
 from support.onnx_models import node, weights
 from support.random_graphs import RandomGraph
@@ -15,7 +17,7 @@ from support.random_graphs import RandomGraph
 
 def optimised(model):
     graph, layouts = import_model(model, Bindings()).graph, Layouts()
-    for rewrite in graph_passes(layouts).values():
+    for rewrite in graph_passes(layouts, Selector(load_target())).values():
         graph = rewrite(graph)
     return graph, layouts
 

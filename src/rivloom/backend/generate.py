@@ -9,7 +9,7 @@ from rivloom.backend import abi
 from rivloom.backend.allocate import allocate_registers
 from rivloom.backend.entry import lower_entry, lower_reset
 from rivloom.backend.idioms import Idioms
-from rivloom.backend.listing import listing_of
+from rivloom.backend.listing import listing_of, separate_marks
 from rivloom.backend.lower import lower_kernel
 from rivloom.backend.machine import MachineFunction, verify_machine_function
 from rivloom.backend.schedule import schedule_function
@@ -64,6 +64,7 @@ def generate_code(
     abi.add_frame(entry, idioms, abi.registers_to_save([entry, *kernels]))
 
     marks = {each.name for each in ir.walk_block(module.entry.body) if isinstance(each, ir.Mark)}
+    separate_marks(entry, marks, idioms)
     functions = [entry, lower_reset(selector), *kernels]
     items = [item for function in functions for item in listing_of(function, marks)]
     stack_bytes = entry.frame_bytes + max((kernel.frame_bytes for kernel in kernels), default=0)

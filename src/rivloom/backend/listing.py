@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from rivloom.backend.machine import MachineFunction, Register
+from rivloom.backend.idioms import Idioms
+from rivloom.backend.machine import ZERO, MachineFunction, Register
 from rivloom.isa.assembler import Item, Label, Line
+
+
+def separate_marks(function: MachineFunction, marks: Collection[str], idioms: Idioms) -> None:
+    """Gives each mark an address that control reaches by no other way."""
+    for block in function.blocks:
+        if block.label in marks and not (block.operations or block.terminator):
+            block.operations.append(idioms.op("addi", ZERO, ZERO, 0))
 
 
 def listing_of(function: MachineFunction, marks: Collection[str] = ()) -> Iterator[Item]:

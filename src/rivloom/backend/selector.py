@@ -28,8 +28,8 @@ from rivloom.backend.patterns import (
 )
 from rivloom.backend.rewrites import REWRITES, Site, retype
 from rivloom.backend.words import WordLowering
-from rivloom.expr import LANE, DType, Expr, const, transform, walk
-from rivloom.expr.dtypes import BOOL, integer
+from rivloom.expr import LANE, DType, Expr, cast, const, transform, var, walk
+from rivloom.expr.dtypes import BOOL, DTYPES, F16, F32, integer
 from rivloom.expr.node import node
 from rivloom.isa.assembler import immediate_steps
 from rivloom.isa.instruction import Instruction, Kind, Operand
@@ -118,6 +118,11 @@ class Selector:
             return inf
         places = self.in_machine_types(into) if into is not None else [None] * len(values)
         return sum(self._cost(each, lanes, at) for each, at in zip(values, places, strict=True))
+
+    def types_lacking(self) -> frozenset[DType]:
+        """The narrow types that the target has no instructions to convert."""
+        narrow = {dtype for dtype in DTYPES.values() if dtype.bits < (32 if dtype.is_float else 8)}
+        return frozenset(narrow - ({F16} if self.cost(cast(var("x", F16), F32)) < inf else set()))
 
     def in_machine_types(self, *values: Expr) -> list[Expr]:
         """The values as they will be computed: a 64-bit integer on RV32 is two. None at all if

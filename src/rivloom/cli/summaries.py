@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 _VALUES_SHOWN = 4
+_LONGEST_NAME = 48
 _RAN = {"sim": "ran on", "qemu": "ran under QEMU as", "native": "ran on this machine, built for"}
 
 
@@ -152,6 +153,8 @@ def show_cycles(result: Result) -> None:
     warm = f" Warm: {result.warm_cycles:,} cycles." if result.warm_cycles else ""
     note = f"{result.source.capitalize()}, from cold caches: {result.instructions:,} instructions."
     show("  ", (note + warm, "dim"))
+    if any((layer.share_of_peak or 0) > 1 for layer in result.layers):
+        show("  ", ("MACs count the taps in the padding too, which the kernels leave out.", "dim"))
 
 
 def show_verdict(verification: Verification) -> None:
@@ -177,7 +180,9 @@ def show_verdict(verification: Verification) -> None:
 
 def _layer_row(layer: LayerResult) -> list[Part]:
     costs = _costs(layer.macs, layer.cycles, layer.latency_s, layer.share_of_peak)
-    return [layer.name, layer.kind, *costs]
+    name, half = layer.name, _LONGEST_NAME // 2 - 2
+    name = name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}"
+    return [name, layer.kind, *costs]
 
 
 def _costs(macs: int, cycles: int, seconds: float, share: float | None) -> list[str]:

@@ -104,13 +104,15 @@ class InstructionSet:
 
 
 @cache
-def instruction_set(isa: str, description: Description | None = None) -> InstructionSet:
-    """The instructions named by a string such as `rv64gcv_zba`."""
+def instruction_set(
+    isa: str, description: Description | None = None, more: frozenset[str] = frozenset()
+) -> InstructionSet:
+    """The instructions named by a string such as `rv64gcv_zba`, and by `more` extensions."""
     description = description or built_in_description()
     parsed = _ISA_STRING.fullmatch(isa.lower())
     if parsed is None:
         raise Error(f"{isa!r} is not an ISA string such as rv32imf or rv64gcv_zba")
-    pending = [*parsed[2], *filter(None, (parsed[3] or "").split("_"))]
+    pending = [*parsed[2], *filter(None, (parsed[3] or "").split("_")), *more]
     lengths = [_VECTOR_LENGTHS[name] for name in pending if name in _VECTOR_LENGTHS]
     pending = [name for name in pending if name not in _VECTOR_LENGTHS]
     extensions: set[str] = set()

@@ -15,7 +15,7 @@ _SHORTEST_ROW = 8
 
 def has_softmax_kernel(node: Node) -> bool:
     op, shape = node.op, node.output.shape
-    if not isinstance(op, ops.Composite) or op.name != "softmax":
+    if not isinstance(op, ops.Composite) or op.name != "softmax" or node.output.dtype.bits < 32:
         return False
     return (
         greatest(shape[op.axes[0]]) >= _SHORTEST_ROW or node.output.type.size == shape[op.axes[0]]

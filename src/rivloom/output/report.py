@@ -90,10 +90,28 @@ class Tensor:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        dtype = DTYPES[self.type]
-        if dtype.bits < 8:
-            raise Error(f"{self.name!r} has packed {dtype} elements. Call the program from C.")
-        return dtype.numpy
+        return DTYPES[self.type].numpy
+
+    def bytes_at(self, sizes: Sizes) -> int:
+        return -(-math.prod(self.shape_at(sizes)) * DTYPES[self.type].bits // 8)
+
+    def stored(self, array: Array) -> Array:
+        """The bytes of a row-major array. Narrow elements are packed, the first in the low bits."""
+        codes, bits = array.reshape(-1).view(np.uint8), DTYPES[self.type].bits
+        if bits >= 8:
+            return codes
+        return np.packbits(np.unpackbits(codes[:, None], 1, bits, "little"), None, "little")
+
+    def loaded(self, content: Array, sizes: Sizes) -> Array:
+        """The inverse of `stored`, as a copy."""
+        shape, bits = self.shape_at(sizes), DTYPES[self.type].bits
+        content = content[: self.bytes_at(sizes)]
+        if bits < 8:
+            spread = np.unpackbits(content, None, math.prod(shape) * bits, "little").reshape(
+                -1, bits
+            )
+            content = np.packbits(spread, 1, "little")
+        return content.reshape(-1).view(self.numpy).reshape(shape).copy()
 
     def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(evaluate(extent, sizes) for extent in self.shape)

@@ -52,7 +52,9 @@ class Executable:
 
     def content_of(self, name: str) -> Array:
         """The bytes that the file gives a symbol."""
-        span = self.symbol(name)
+        return self.content_at(self.symbol(name))
+
+    def content_at(self, span: range) -> Array:
         for segment in self.segments:
             if 0 <= span.start - segment.address < segment.size:
                 return segment.content[span.start - segment.address :][: len(span)]

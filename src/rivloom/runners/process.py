@@ -23,7 +23,8 @@ def execute(
     """`launcher` comes before the executable on the command line, and `options` after it."""
     name, bundle = bundle.names.linux, with_extras(bundle, "linux")
     dims = [f"{dim.name}={feed.sizes[dim.symbol]}" for dim in bundle.report.dims]
-    inputs = b"".join(array.tobytes() for array in feed.arrays.values()) * repeat
+    stored = (port.stored(feed.arrays[port.name]) for port in bundle.report.inputs)
+    inputs = b"".join(content.tobytes() for content in stored) * repeat
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).touch(0o700)
         bundle.file(name).write_to(Path(folder, name))
@@ -42,11 +43,10 @@ def outputs_of(process: Finished, bundle: Bundle, feed: Feed, repeat: int) -> di
     outputs: dict[str, Array] = {}
     end = 0
     for port in bundle.report.outputs:
-        shape = port.shape_at(feed.sizes)
-        start, end = end, end + int(np.prod(shape)) * port.numpy.itemsize
+        start, end = end, end + port.bytes_at(feed.sizes)
         if len(stream) < end:
             raise CheckError(f"{name} ended before it wrote output {port.name!r}")
-        outputs[port.name] = np.frombuffer(stream[start:end], port.numpy).reshape(shape).copy()
+        outputs[port.name] = port.loaded(np.frombuffer(stream[start:end], np.uint8), feed.sizes)
     calls = repeat if any(array.size for array in feed.arrays.values()) else 1
     if stream != stream[:end] * calls:
         raise CheckError("two calls with the same inputs gave different outputs")

@@ -41,6 +41,8 @@ class _Profile:
 
     cycles: Counter[int] = field(default_factory=Counter)
     instructions: Counter[int] = field(default_factory=Counter)
+    runs: Counter[int] = field(default_factory=Counter)
+    """A layer in a branch or a loop may run never, or many times."""
     counters: Counters | None = None
 
 
@@ -90,6 +92,7 @@ def _timed_result(
     bundle: Bundle, layer_macs: Sequence[int], cold: _Profile, outputs: dict[str, Array]
 ) -> Result:
     clock, peak = bundle.target.core.clock, peak_macs(bundle.target)
+    layer_macs = [macs * cold.runs[at] for at, macs in enumerate(layer_macs)]
 
     def share(macs: int, cycles: int) -> float | None:
         return macs / cycles / peak if macs and cycles and peak else None
@@ -149,16 +152,15 @@ class _Board:
         """The other buffers get NaNs, so that a program that counts on zeros there shows it."""
         for label in ("arena", *(f"output_{at}" for at in range(len(self._report.outputs)))):
             self._buffer(label).fill(_NOT_A_NUMBER)
-        for at, array in enumerate(feed.arrays.values()):
-            self._buffer(f"input_{at}")[: array.nbytes] = array.reshape(-1).view(np.uint8)
+        for at, port in enumerate(self._report.inputs):
+            content = port.stored(feed.arrays[port.name])
+            self._buffer(f"input_{at}")[: len(content)] = content
         given = [self._sizes[dim.symbol] for dim in self._report.dims]
         self._buffer("dims").view("<i4")[: len(given)] = given
 
     def read_outputs(self) -> dict[str, Array]:
         return {
-            port.name: np.ndarray(
-                port.shape_at(self._sizes), port.numpy, self._buffer(f"output_{at}").data
-            ).copy()
+            port.name: port.loaded(self._buffer(f"output_{at}"), self._sizes)
             for at, port in enumerate(self._report.outputs)
         }
 
@@ -204,6 +206,7 @@ class _Board:
                 if observer and self._report.layers[at].result.name:
                     observer(at, self._read(self._report.layers[at].result))
             last = finished[0] if finished else last
+            profile.runs.update(finished)
             profile.cycles[last] += registers.cycle - cycle
             profile.instructions[last] += registers.instructions - instructions
         return profile

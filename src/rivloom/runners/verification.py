@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -118,15 +119,23 @@ def _conclude(
     outputs = tuple(
         compare(n, array, expected[n], tolerance) for n, array in result.outputs.items()
     )
-    runtime = bundle.report.source.runtime
-    return Verification(outputs, layers, _file_problems(bundle), result.notices, result, runtime)
+    problems, notices = tuple(_file_problems(bundle)), result.notices
+    values = [expected[name].astype(np.float64) for name in result.outputs if expected[name].size]
+    if values and not any(np.isfinite(each).any() for each in values):
+        problems += ("The reference gives no finite number to compare. Give data with --input.",)
+    elif values and not any(each.any() for each in values):
+        notices += ("The reference gives only zeros, which shows little. Try other --input data.",)
+    return Verification(outputs, layers, problems, notices, result, bundle.report.source.runtime)
 
 
-def _file_problems(bundle: Bundle) -> tuple[str, ...]:
-    """Firmware links `weights.bin`, but it is the image's copy that was run."""
-    names = bundle.names
+def _file_problems(bundle: Bundle) -> Iterator[str]:
+    """Firmware links the object file and `weights.bin`, but it is the image that was run."""
+    names, advice = bundle.names, f"in {bundle.names.image}. Compile the model again."
     image = read_executable(names.image, bundle.file(names.image))
     weights = np.frombuffer(bundle.file(WEIGHTS).view(), np.uint8)
-    if np.array_equal(weights, image.content_of(names.symbol("weights"))):
-        return ()
-    return (f"{WEIGHTS} differs from the weights in {names.image}. Compile the model again.",)
+    if not np.array_equal(weights, image.content_of(names.symbol("weights"))):
+        yield f"{WEIGHTS} differs from the weights {advice}"
+    start = image.symbol(names.symbol("run")).start
+    code = image.content_at(range(start, start + bundle.report.code_bytes)).tobytes()
+    if code not in bytes(bundle.file(f"{names.stem}.o").view()):
+        yield f"{names.stem}.o differs from the code {advice}"

@@ -21,8 +21,7 @@ def select_instructions(
         raise DescriptionError("\n".join(map(str, problems)))
     description = built_in_description(*descriptions)
     added = description.extensions.keys() - built_in_description().extensions.keys()
-    chosen = instruction_set(isa, description)
-    chosen = replace(chosen, extensions=chosen.extensions | added)
+    chosen = instruction_set(isa, description, frozenset(added))
     if subset is None:
         return chosen
     wanted = frozenset(mnemonic.lower() for mnemonic in subset)

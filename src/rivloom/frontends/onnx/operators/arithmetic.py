@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
+from typing import Literal
 
 import ml_dtypes
+import numpy as np
 
 from rivloom.errors import Error
 from rivloom.expr import (
     DType,
     Expr,
     binary,
+    bitcast,
     cast,
     const,
     equal,
@@ -21,7 +24,8 @@ from rivloom.expr import (
     select,
     unary,
 )
-from rivloom.expr.dtypes import F32, F64, I64
+from rivloom.expr.dtypes import F8E8M0, F32, F64, I32, I64
+from rivloom.expr.formats import FORMATS, power_of_two_code
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.reader import element_type
 from rivloom.frontends.onnx.registry import operator
@@ -158,16 +162,36 @@ def _power_of_integer(x: Expr, y: Expr) -> Expr:
     return select(equal(_round(y), y), result, inexact)
 
 
+Rounding = Literal["up", "down", "nearest"]
+
+
 @operator("Cast")
-def cast_(builder: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
-    return convert(builder, x, element_type(to))
+def cast_(
+    builder: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: Rounding = "up"
+) -> Value:
+    return _cast(builder, x, element_type(to), bool(saturate), round_mode)
 
 
 @operator("CastLike")
 def cast_like(
-    builder: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = ""
+    builder: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: Rounding = "up"
 ) -> Value:
-    return convert(builder, x, like.dtype)
+    return _cast(builder, x, like.dtype, bool(saturate), round_mode)
+
+
+def _cast(builder: Builder, x: Value, dtype: DType, saturate: bool, rounding: Rounding) -> Value:
+    def narrowed(a: Expr) -> Expr:
+        if dtype is F8E8M0:
+            return bitcast(power_of_two_code(cast(a, F32), rounding, saturate), dtype)
+        if not dtype.is_float:
+            return cast(cast(a, I32), dtype)  # it wraps, as the reference's does
+        a, largest = cast(a, F32), float(np.uint8(FORMATS[dtype].largest).view(dtype.numpy))
+        return cast(select(a > largest, largest, select(a < -largest, -largest, a)), dtype)
+
+    special = dtype.bits < 8 or dtype is F8E8M0 or (dtype.is_float and dtype.bits == 8 and saturate)
+    if special and dtype is not x.dtype:
+        return builder.elementwise(narrowed, x)
+    return convert(builder, x, dtype)
 
 
 def widened(builder: Builder, x: Value) -> Value:
@@ -176,9 +200,6 @@ def widened(builder: Builder, x: Value) -> Value:
 
 
 def convert(builder: Builder, x: Value, dtype: DType) -> Value:
-    """Cast's `saturate` and `round_mode` concern only the types that are refused here."""
     if dtype is x.dtype:
         return x
-    if dtype.bits < (16 if dtype.is_float else 8):
-        raise Error(f"conversion to {dtype} is not supported")
     return builder.elementwise(lambda a: cast(a, dtype), x)
