@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -52,6 +54,20 @@ def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Gr
     }
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """The IRs are many small objects that live to the end. Scanning them again and again for
+    cycles would take a quarter of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def compile_model(
     model: Model, target: Target, dump_ir: bool = False, max_ram: int | None = None
 ) -> Compiled:

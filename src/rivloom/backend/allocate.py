@@ -173,7 +173,7 @@ def _spill(
             after: list[Operation] = []
             for register in dict.fromkeys(each for each in (*reads, *writes) if each in slots):
                 stand_in = Register(register.file, register.size)
-                op.arguments = [stand_in if each is register else each for each in op.arguments]
+                op.rename(register, stand_in)
                 if register in reads:
                     rewritten += access(stand_in, register, store=False)
                 if register in writes:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from rivloom.errors import MalformedError
 from rivloom.isa.instruction import REGISTER_KINDS, Instruction, Kind
@@ -60,13 +60,19 @@ class Operation:
     also_writes: tuple[Register, ...] = ()
     comment: str = ""
 
-    @property
+    @cached_property
     def reads(self) -> list[Register]:
         return [*self._registers(self.instruction.reads), *self.also_reads]
 
-    @property
+    @cached_property
     def writes(self) -> list[Register]:
         return [*self._registers(self.instruction.writes), *self.also_writes]
+
+    def rename(self, old: Register, new: Register) -> None:
+        """The only way to change the registers of an operation that is in a finished function."""
+        self.arguments = [new if each is old else each for each in self.arguments]
+        self.reads = [new if each is old else each for each in self.reads]
+        self.writes = [new if each is old else each for each in self.writes]
 
     def _registers(self, positions: tuple[int, ...]) -> list[Register]:
         found = (self.arguments[position] for position in positions)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from functools import cache
 
 import numpy as np
@@ -26,7 +26,7 @@ from rivloom.isa.instruction_set import ELEMENT_WIDTHS, InstructionSet
 from rivloom.isa.registers import ROUNDING_MODES
 
 
-class Goal(Enum):
+class Goal(StrEnum):
     """Where a value is wanted."""
 
     X = "x"

@@ -6,7 +6,7 @@ Kernels also ask it what the target can do, and at what cost, before they choose
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import inf
@@ -105,6 +105,10 @@ class Selector:
         self._open: dict[_Key, bool] = {}
         """The searches under way, and whether a rewrite has led back to each."""
         self._failures: list[_Key] = []
+        self._prices: dict[tuple[Pattern, int], float] = {}
+        self._shapes: dict[object, int] = {}
+        self._winners: dict[tuple[int, Goal, int], list[Pattern]] = {}
+        """Unrolled code is the same few trees over other variables. These patterns suited each."""
         self._introduced: dict[Expr, int] = {}
         """The operations that identities have brought in, and which one did."""
         self.matched: set[Instruction] = set()
@@ -191,6 +195,11 @@ class Selector:
         ]
 
     def _price(self, pattern: Pattern, lanes: int) -> float:
+        if (key := (pattern, lanes)) not in self._prices:
+            self._prices[key] = self._work_out_price(pattern, lanes)
+        return self._prices[key]
+
+    def _work_out_price(self, pattern: Pattern, lanes: int) -> float:
         vtype = self.vtype(pattern, lanes) if lanes else None
         if pattern.instruction.is_vector:
             if vtype is None or vtype.lmul_log2 < -3:
@@ -268,18 +277,35 @@ class Selector:
             return Choice(self.choose(value.args[0], goal, lanes).cost, rewritten=value.args[0])
         if value.varying and goal in (Goal.X, Goal.F, Goal.FIRST):
             return _IMPOSSIBLE
-        best = _IMPOSSIBLE
-        for pattern in self._patterns.get((goal, signature(value)), ()):
-            if (price := self._price(pattern, lanes)) < inf:
-                for bindings in matches(pattern, value):
-                    cost = price + self._operands_cost(pattern, bindings, lanes)
-                    best = _better(best, Choice(cost, (Match(pattern, bindings),)))
-                    if cost < inf:
-                        self.matched.add(pattern.instruction)
+        key = self._shape(value), goal, lanes
+        best = self._best_of(self._winners.get(key, ()), value, lanes)
+        if best.cost == inf:
+            best = self._best_of(self._patterns.get((goal, signature(value)), ()), value, lanes)
+            self._winners[key] = list(dict.fromkeys(match.pattern for match in best.matches))
         # The standard instructions beat their stand-ins. One of the user's may not.
         if best.cost < inf and not best.matches[0].pattern.instruction.is_custom:
             return best
         return min(best, self._rewrite(value, goal, lanes), key=lambda choice: choice.cost)
+
+    def _shape(self, value: Expr) -> int:
+        """A number that is the same for trees that differ only in their variables and buffers."""
+        if value not in self._shapes:
+            named = value.op in ("var", "vector", "load", "store") and value is not LANE
+            repeats = tuple(map(value.args.index, value.args))
+            parts = tuple(map(self._shape, value.args))
+            form = value.op, value.dtype, None if named else repr(value.value), parts, repeats
+            self._shapes[value] = self._shapes.setdefault(form, len(self._shapes))
+        return self._shapes[value]
+
+    def _best_of(self, patterns: Iterable[Pattern], value: Expr, lanes: int) -> Choice:
+        best = _IMPOSSIBLE
+        for pattern in patterns:
+            if (price := self._price(pattern, lanes)) < inf:
+                for bindings in matches(pattern, value):
+                    if (cost := price + self._operands_cost(pattern, bindings, lanes)) < inf:
+                        best = _better(best, Choice(cost, (Match(pattern, bindings),)))
+                        self.matched.add(pattern.instruction)
+        return best
 
     def _operands_cost(self, pattern: Pattern, bindings: Bindings, lanes: int) -> float:
         total = 0.0

@@ -37,6 +37,11 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "lt": operator.lt,
     "le": operator.le,
 }
+_LINEAR: dict[str, Callable[[int], tuple[int, int]]] = {
+    "add": lambda n: (1, n),
+    "sub": lambda n: (1, -n),
+    "mul": lambda n: (n, 0),
+}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 
 
@@ -51,6 +56,8 @@ def unify(*operands: Operand) -> list[Expr]:
 
 
 def binary(op: str, left: Operand, right: Operand) -> Expr:
+    if type(right) is int and isinstance(left, Expr) and left.dtype is INDEX and op in _LINEAR:
+        return index.scaled(left, *_LINEAR[op](right))
     a, b = unify(left, right)
     if a.dtype is INDEX and (simplified := _index_binary(op, a, b)) is not None:
         return simplified
@@ -80,6 +87,10 @@ def _fold(op: str, left: Expr, right: int) -> Expr | None:
 
 def _index_binary(op: str, a: Expr, b: Expr) -> Expr | None:
     match op:
+        case "add" | "sub" | "mul" if b.op == "const":
+            return index.scaled(a, *_LINEAR[op](b.value))
+        case "add" | "mul" if a.op == "const":
+            return index.scaled(b, *_LINEAR[op](a.value))
         case "add" | "sub":
             return index.combine([(a, 1), (b, 1 if op == "add" else -1)])
         case "mul":

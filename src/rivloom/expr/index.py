@@ -102,6 +102,20 @@ def combine(parts: Iterable[tuple[Dim, int]]) -> Expr:
     return polynomial(*_collect(parts))
 
 
+def scaled(index: Expr, factor: int, addend: int = 0) -> Expr:
+    """`index * factor + addend`. The terms stay as they are, so nothing needs sorting."""
+    if index.op == "const":
+        return const(index.value * factor + addend)
+    if (factor, addend) == (1, 0):
+        return index
+    if index.op != "sum" or factor < 1 or (len(index.args) == 1 and index.value[1]):
+        return combine([(index, factor), (addend, 1)])
+    coefficients, constant = index.value
+    value = tuple(c * factor for c in coefficients), constant * factor + addend
+    low, high = index.interval
+    return node("sum", INDEX, index.args, value, (low * factor + addend, high * factor + addend))
+
+
 def _monomial(factors: Sequence[Expr]) -> Dim:
     if len(factors) < 2:
         return factors[0] if factors else 1

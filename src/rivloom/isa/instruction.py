@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import StrEnum
 from functools import cached_property
 
 from rivloom.errors import Error
@@ -19,7 +19,7 @@ BUILT_IN_PREFIX = "rivloom/"
 ELEMENT_NAMES = frozenset({"Int", "UInt", "Float", "BFloat", "SEW"})
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     """What an operand is, by the name that its annotation uses."""
 
     X = "X"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -18,7 +17,8 @@ from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
 _ISA_STRING = re.compile(r"rv(32|64)([ig][a-wy]*)((?:_?[xz][a-z0-9]+)(?:_[xz][a-z0-9]+)*)?")
 _VECTOR_FLOATS = {F16: "zvfh", BF16: "zvfbfmin", F32: "zve32f", F64: "zve64d"}
 _VECTOR_LENGTHS = {f"zvl{1 << power}b": 1 << power for power in range(5, 17)}
-_OPCODE = 0x7F
+_SELECTORS = 0x707F
+"""The opcode and funct3."""
 ELEMENT_WIDTHS = (8, 16, 32, 64)
 
 
@@ -88,19 +88,22 @@ class InstructionSet:
 
     def identify(self, word: int) -> Instruction | None:
         """The instruction that a word encodes, if the target has it."""
-        candidates = self._by_opcode.get(word & _OPCODE, ())
-        return next((each for each in candidates if each.matches(word)), None)
+        if (key := word & _SELECTORS) not in self._candidates:
+            self._candidates[key] = [
+                each
+                for each in self._most_specific_first
+                if not (key ^ each.encoding.match) & each.encoding.mask & _SELECTORS
+            ]
+        return next((each for each in self._candidates[key] if each.matches(word)), None)
 
     @cached_property
-    def _by_opcode(self) -> dict[int, list[Instruction]]:
+    def _candidates(self) -> dict[int, list[Instruction]]:
+        return {}
+
+    @cached_property
+    def _most_specific_first(self) -> list[Instruction]:
         """Where one encoding is a special case of another, it comes first."""
-        table = defaultdict(list)
-        for each in sorted(self.instructions.values(), key=lambda i: -i.encoding.mask.bit_count()):
-            mask, match = each.encoding.mask & _OPCODE, each.encoding.match & _OPCODE
-            for opcode in [match] if mask == _OPCODE else range(_OPCODE + 1):
-                if opcode & mask == match:
-                    table[opcode].append(each)
-        return table
+        return sorted(self.instructions.values(), key=lambda each: -each.encoding.mask.bit_count())
 
 
 @cache
