@@ -16,7 +16,7 @@ from rivloom.targets import load_target
 from rivloom.toolchain import CLANG
 from support import tools
 from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
-from support.sample_programs import cnn, sequence, sequence_program
+from support.sample_programs import cnn, sequence
 
 PROGRAMS = Path(__file__).parent / "programs"
 EXIT = "li a7, 93; ecall"
@@ -106,8 +106,9 @@ def test_our_own_image_runs_on_the_target_of_its_folder(run, target):
     assert figures["cycles"] == pytest.approx(result.cycles, abs=100)
 
 
-def test_our_own_linux_executable_computes_the_model(run):
-    sequence_program().save("out", emit="linux")
+@pytest.mark.parametrize("target", ["spacemit-k1", "asic61"])
+def test_our_own_linux_executable_computes_the_model(run, target):
+    rivloom.compile(sequence(), target, dims={"seq": rivloom.Range(1, 9)}).save("out", emit="linux")
     inputs = random_inputs(sequence(), {"seq": 3})
     stream = b"".join(array.tobytes() for array in inputs.values())
     values = np.frombuffer(run("out/model-linux", "--", "seq=3", stdin=stream).out, np.float32)
@@ -144,6 +145,11 @@ def test_a_program_that_goes_wrong_fails_with_the_place_and_the_cause(run, text,
     done = run(build(text), "--limit", 50_000, status=1)
     assert re.search(f"\nerror: .*{message}", done.err)
     assert done.out == b""
+
+
+def test_an_instruction_that_the_target_lacks_is_still_disassembled(run):
+    error = run(build("fadd.d f0, f1, f2", xlen=32), "-t", "asic61", status=1).err
+    assert "(fadd.d ft0, ft1, ft2): illegal instruction: asic61 does not list it" in error
 
 
 def test_the_trace_has_each_instruction_with_its_cycle_and_result(run):

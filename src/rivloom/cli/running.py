@@ -11,7 +11,7 @@ from rivloom.cli import summaries, terminal
 from rivloom.cli.counters import counters_json, show_counters
 from rivloom.errors import CheckError, Error
 from rivloom.output.folder import read_report
-from rivloom.output.names import TARGET
+from rivloom.output.names import TARGET, Names
 from rivloom.output.units import time_text
 from rivloom.runners.probes import Probes
 from rivloom.runners.standalone.run import Outcome, open_executable, run_executable
@@ -62,10 +62,8 @@ def run_file(
     as_json: bool,
 ) -> None:
     executable, streams = open_executable(path), Streams(capture=as_json)
-    chosen = source or _own_target(path)
-    if chosen is None and march is None and executable.xlen == 32:
-        march = load_target().isa.replace("rv64", "rv32")
-    target = load_target(chosen or DEFAULT_TARGET, settings, march=march)
+    default, default_march = (source, None) if source else _default_target(path, executable.xlen)
+    target = load_target(default, settings, march=march or default_march)
     outcome = run_executable(executable, target, arguments, streams, probes)
     terminal.show_notices(outcome.notices)
     if streams.captured is not None:
@@ -77,12 +75,14 @@ def run_file(
         raise CheckError(outcome.problem)
 
 
-def _own_target(path: Path) -> Path | None:
-    """That of the output folder that the file belongs to, if it does."""
+def _default_target(path: Path, xlen: int) -> tuple[str | Path, str | None]:
+    """That of the output folder that the file belongs to, if it does, and the ISA to give it."""
     with suppress(Error, OSError):
-        if path.name in read_report(path.parent).files:
-            return path.parent / TARGET
-    return None
+        if path.name in (report := read_report(path.parent)).files:
+            # The Linux executable's driver is not held to the target's list of instructions.
+            is_image = path.name == Names(report.name).image
+            return path.parent / TARGET, None if is_image else report.isa
+    return DEFAULT_TARGET, load_target().isa.replace("rv64", "rv32") if xlen == 32 else None
 
 
 def _outcome_json(outcome: Outcome, target: Target, output: bytearray) -> summaries.Json:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -163,6 +163,9 @@ class Machine:
 
     def _decode(self) -> None:
         decoded = decode(self.registers.word, self.target.instruction_set)
+        if decoded.instruction is None and self.target.instructions is not None:
+            cause = f"illegal instruction: {self.target.name} does not list it"
+            raise self._trap(cause, Stop.DECODE)
         try:
             operation = predecode(decoded, self.registers.mode, self.target, not self.exact_floats)
         except IllegalInstructionError as error:
@@ -176,8 +179,10 @@ class Machine:
         word = None if first is None else self.space.bytes_at(address, size_of(int(first[0])))
         if word is None:
             return f"{address:#x}"
-        decoded = decode(int.from_bytes(word, "little"), self.target.instruction_set)
-        return f"{address:#x} ({decoded})"
+        isa, bits = self.target.instruction_set, int.from_bytes(word, "little")
+        if isa.identify(bits) is None:  # it helps to see which instruction the target lacks
+            isa = replace(isa, extensions=frozenset(isa.description.extensions), subset=None)
+        return f"{address:#x} ({decode(bits, isa)})"
 
     def out_of_instructions(self, limit: int) -> TrapError:
         pc = self.registers.pc
