@@ -1,6 +1,6 @@
 """Compiles whole networks, runs them, and checks them against onnxruntime, QEMU and llvm-mca.
 
-    python benchmarks/networks.py FOLDER [NAME...] [--target NAME]
+    python benchmarks/networks.py FOLDER [NAME...] [--target NAME] [--set KEY=VALUE]
 
 FOLDER holds the ONNX files that `export_models.py` writes. Cycles are simulated; seconds are
 measured on this machine. The status is 1 if a result is wrong, a share of the peak too low, an
@@ -67,10 +67,11 @@ def under_qemu(folder: Path, inputs: bytes, *properties: str) -> bytes:
     return subprocess.run(command, input=inputs, capture_output=True, check=True).stdout
 
 
-def measure(model: Path, target: str, folder: Path, judges: bool) -> bool:
+def measure(model: Path, target: str, settings: list[str], folder: Path, judges: bool) -> bool:
     start = time.perf_counter()
     command = [sys.executable, "-m", "rivloom", "compile", model, "-t", target, "-o", folder]
-    subprocess.run(command, capture_output=True, check=True)
+    flags = [f"--set={setting}" for setting in settings]
+    subprocess.run([*command, *flags], capture_output=True, check=True)
     compiled = time.perf_counter()
     program = rivloom.load(folder)
     report, random = program.report, np.random.default_rng(0)
@@ -108,6 +109,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=NETWORKS)
     parser.add_argument("--target", default="spacemit-k1")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--quick", action="store_true", help="leave out QEMU and llvm-mca")
     options = parser.parse_args()
     write_matmul(options.folder / "matmul.onnx")
@@ -115,7 +117,8 @@ def main() -> int:
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
             model = options.folder / f"{name}.onnx"
-            passed.append(measure(model, options.target, Path(folder, "out"), not options.quick))
+            out = Path(folder, "out")
+            passed.append(measure(model, options.target, options.set, out, not options.quick))
     return int(not all(passed))
 
 

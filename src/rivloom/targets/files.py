@@ -140,12 +140,12 @@ def read_descriptions(names: Sequence[str | Path], beside: Path) -> dict[str, st
 
 
 def _merged(base: Content, override: Content) -> Content:
-    """Tables merge key by key, and `false` removes one."""
+    """Tables merge key by key, and `false` removes a table or a list."""
     result = dict(base)
     for key, value in override.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             result[key] = _merged(base[key], value)
-        elif value is False and isinstance(base.get(key), dict):
+        elif value is False and isinstance(base.get(key), dict | list):
             del result[key]
         else:
             result[key] = value
