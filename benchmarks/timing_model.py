@@ -23,6 +23,7 @@ from timeit import timeit
 import numpy as np
 
 from rivloom.isa.assembler import Line, assemble
+from rivloom.isa.instruction import Kind
 from rivloom.isa.legality import groups_of
 from rivloom.isa.registers import LMUL_NAMES, VType
 from rivloom.sim.machine import Machine
@@ -195,7 +196,9 @@ def compare_loop(text: str, vtype: VType | None = None, name: str = "loop") -> C
 
 
 def _falling_through(line: Line) -> Line:
-    arguments = [line.instruction.size if isinstance(a, str) else a for a in line.arguments]
+    arguments = list(line.arguments)
+    if (position := line.instruction.position_of(Kind.OFFSET)) is not None:
+        arguments[position] = line.instruction.size
     return Line(line.instruction, tuple(arguments))
 
 

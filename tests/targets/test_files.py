@@ -1,8 +1,10 @@
 """Target files: extending, overriding, refusing and writing them."""
 
 import re
+import tomllib
 
 import pytest
+import tomli_w
 
 from rivloom.errors import Error
 from rivloom.isa.registers import VType
@@ -122,3 +124,9 @@ def test_the_manual_names_every_field_and_its_example_loads(tmp_path):
     assert [name for name in fields if f"`{name}`" not in manual] == []
     example = re.search(r"```toml\n(.*?)```", manual, re.S)[1]
     assert load_target(write(tmp_path / "chip.toml", example)).xlen == 32
+
+
+def test_a_file_from_before_a_unit_existed_still_opens(tmp_path):
+    content = tomllib.loads(target_text(load_target()))
+    del content["core"]["units"]["vfma"]
+    assert load_target(write(tmp_path / "old.toml", tomli_w.dumps(content))) == load_target()

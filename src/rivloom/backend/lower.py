@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from rivloom.backend import abi
 from rivloom.backend.addressing import Addressing, Loop
 from rivloom.backend.emitter import MUTABLE, Emitter, Scope
-from rivloom.backend.halves import halved_buffer
+from rivloom.backend.legalize import legalized
 from rivloom.backend.machine import RA, Block, MachineFunction, Register
 from rivloom.backend.patterns import store
 from rivloom.backend.selector import Selector, deep_recursion, home_of
 from rivloom.backend.vector_state import needs_no_register, request
-from rivloom.backend.wide_statements import without_wide_integers
 from rivloom.expr import Expr, as_dim, binary, const, least, var
 from rivloom.expr.dtypes import INDEX
 from rivloom.expr.node import node
@@ -28,6 +27,7 @@ def can_fail(function: ir.Function) -> bool:
 
 @deep_recursion()
 def lower_kernel(function: ir.Function, selector: Selector) -> MachineFunction:
+    function = legalized(function, selector.target.instruction_set)
     pointers = {buffer: var(f"&{buffer}") for buffer in function.buffers}
     parameters = [*pointers.values(), *function.dims]
     if len(parameters) > len(abi.ARGUMENTS):
@@ -35,14 +35,10 @@ def lower_kernel(function: ir.Function, selector: Selector) -> MachineFunction:
             f"it needs {len(parameters)} tensors and dimensions, and there are registers for "
             f"{len(abi.ARGUMENTS)}. Fix some of the dimensions with --dim."
         )
-    body = function.body
-    if selector.word.bits == 32:
-        pointers = {halved_buffer(buffer): pointer for buffer, pointer in pointers.items()}
-        body = without_wide_integers(body)
     lowering = Lowering(function.name, selector, pointers)
     for variable, register in zip(parameters, abi.ARGUMENTS, strict=False):
         lowering.receive(variable, register)
-    lowering.block(body)
+    lowering.block(function.body)
     return lowering.finish(returns_status=can_fail(function))
 
 

@@ -118,7 +118,8 @@ class Selector:
     def cost(self, value: Expr, lanes: int = 0, into: Expr | None = None) -> float:
         """Roughly the cycles to compute a loop IR expression on `lanes` lanes, and to store it if
         `into` is an element. Infinite if the target cannot."""
-        if not (values := self.in_machine_types(value)):
+        values = self.in_machine_types(value)
+        if not values or (into is not None and value.varying and not into.varying):
             return inf
         places = self.in_machine_types(into) if into is not None else [None] * len(values)
         return sum(self._cost(each, lanes, at) for each, at in zip(values, places, strict=True))
@@ -131,6 +132,8 @@ class Selector:
     def in_machine_types(self, *values: Expr) -> list[Expr]:
         """The values as they will be computed: a 64-bit integer on RV32 is two. None at all if
         they cannot be expressions of that kind."""
+        if not self.target.instruction_set.flen and any(p.dtype is F32 for p in walk(*values)):
+            return []
         if self.word.bits == 64:
             return list(values)
         try:

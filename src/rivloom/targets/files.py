@@ -16,6 +16,7 @@ from rivloom.targets.overrides import with_instruction_set, with_places
 DEFAULT_TARGET = "spacemit-k1"
 
 _FOLDER = Path(__file__).parent / "builtin"
+_TIMINGS = _FOLDER / "_x60.toml"
 _TEXT_FIELDS = ("name", "summary")
 Content = dict[str, Any]
 
@@ -111,7 +112,7 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Content:
         raise Error(f"{path} has format_version {version!r}; this Rivloom reads {FORMAT_VERSION}")
     content = _with_descriptions({"name": path.stem, "summary": "", **content}, path.parent)
     if "extends" not in content:
-        return content
+        return content if path == _TIMINGS else _with_default_timings(content)
     base = _locate(str(content.pop("extends")), path.parent)
     return _merged(_read(base, (*extending, path.resolve())), content)
 
@@ -137,6 +138,15 @@ def read_descriptions(names: Sequence[str | Path], beside: Path) -> dict[str, st
         if texts.setdefault(path.name, text) != text:
             raise Error(f"two descriptions are called {path.name}. Rename one of them.")
     return texts
+
+
+def _with_default_timings(content: Content) -> Content:
+    """A file may be older than some units. They take the timings that the built-in targets have."""
+    match content:
+        case {"core": {"units": dict(units)} as core}:
+            defaults = _read(_TIMINGS, ())["core"]["units"]
+            return content | {"core": core | {"units": defaults | units}}
+    return content
 
 
 def _merged(base: Content, override: Content) -> Content:
