@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from time import process_time
 from timeit import timeit
 
 import numpy as np
@@ -324,20 +325,35 @@ def _report(
     return [result for result in results if not result.ok]
 
 
-def _passes_a_second(body: str, passes: int) -> float:
-    """On the host: the median of nine runs."""
-    setup = f"li a0, {BUFFER}; li s0, {passes}; vsetvli t0, zero, e32, m4, ta, ma"
+_TIMED_ALONE = (
+    "vfadd.vv v8, v28, v28, v0.t",
+    "vfcvt.x.f.v v8, v28",
+    "vmflt.vv v1, v28, v8",
+    "vwmacc.vx v8, a0, v28",
+    "vnclip.wi v4, v8, 3",
+)
+
+
+def _passes_a_second(body: str, passes: int, vtype: str = "e32, m4") -> float:
+    """In the host's processor time: the median of nine runs."""
+    setup = f"""li a0, {BUFFER}; li s0, {passes}; vsetvli t0, zero, {vtype}, ta, ma
+        vid.v v28; vmsgtu.vi v0, v28, 7; vfcvt.f.x.v v28, v28"""
     text = f"{setup}; again: {body}; addi s0, s0, -1; bnez s0, again; ebreak"
     runs = [_machine(k1(), text, BUFFER, 1 << 12).run for _ in range(9)]
-    return passes / float(np.median([timeit(run, number=1) for run in runs]))
+    return passes / float(np.median([timeit(run, timer=process_time, number=1) for run in runs]))
 
 
 def _report_speed() -> None:
     scalar = "lw t0, 0(a0); add t0, t0, s0; xor t1, t0, s0; sw t1, 8(a0)"
     print(f"{6 * _passes_a_second(scalar, 2_000_000) / 1e6:.0f} M scalar instructions a second")
-    products = (f"flw f{row}, {4 * row}(a0); vfmacc.vf v{4 * row}, f{row}, v28" for row in range(7))
-    gemm = "; ".join(["vle32.v v28, (a0)", *products])
-    print(f"{7 * 32 * _passes_a_second(gemm, 500_000) / 1e9:.2f} G MACs a second")
+    for sew, load in ((32, "flw"), (16, "flh")):
+        rows = (f"{load} f{r}, {4 * r}(a0); vfmacc.vf v{4 * r}, f{r}, v28" for r in range(7))
+        gemm = "; ".join([f"vle{sew}.v v28, (a0)", *rows])
+        rate = 7 * 1024 / sew * _passes_a_second(gemm, 500_000, f"e{sew}, m4")
+        print(f"{rate / 1e9:.2f} G f{sew} MACs a second")
+    for text in _TIMED_ALONE:
+        rate = 4 * 32 * _passes_a_second("; ".join([text] * 4), 100_000)
+        print(f"{rate / 1e9:.2f} G elements a second of {text}")
 
 
 def main() -> int:

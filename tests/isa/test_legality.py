@@ -2,10 +2,12 @@
 
 import pytest
 
+from rivloom.errors import Error
 from rivloom.isa.assembler import assemble
 from rivloom.isa.instruction_set import instruction_set
 from rivloom.isa.legality import immediate_problem, vector_problem
 from rivloom.isa.registers import VType
+from rivloom.targets import load_target
 
 
 def problem(text, sew=32, lmul_log2=0, isa="rv64gv"):
@@ -30,6 +32,13 @@ def problem(text, sew=32, lmul_log2=0, isa="rv64gv"):
         ("vredsum.vs v9, v8, v9", 32, 3),
         ("vle8.v v1, (a0)", 32, 2),
         ("vl2re8.v v2, (a0)", None),
+        ("vlseg3e32.v v26, (a0)", 32, 1),
+        ("vwadd.vv v0, v1, v3",),
+        ("vmadc.vvm v0, v8, v16, v0",),
+        ("vmulh.vv v1, v2, v3", 32, 0, "rv64i_zve64x"),
+        ("vmulh.vv v1, v2, v3", 64),
+        ("vfncvt.f.f.w v1, v2", 16, 0, "rv32if_zvfhmin"),
+        ("flh f0, 0(a0)", 32, 0, "rv32i_zfbfmin"),
         ("vsetvli a0, a1, e8, mf8, ta, ma",),
     ],
     ids=str,
@@ -54,6 +63,21 @@ def test_legal_operands_pass(case):
         (("vse32.v v0, (a0), v0.t",), "reads v0 at two element widths"),
         (("vmerge.vvm v1, v0, v2, v0",), "reads v0 at two element widths"),
         (("vnsrl.wv v4, v2, v3",), "reads v3 at two element widths"),
+        (("vlseg3e32.v v8, (a0)", 32, 2), "a group of 12"),
+        (("vlseg3e32.v v30, (a0)", 32, -1), "v30 cannot start a group of 3"),
+        (("vluxseg2ei32.v v8, (a0), v9",), "overlaps the source v9"),
+        (("vwadd.vv v0, v0, v3",), "overlaps the source v0"),
+        (("vslideup.vi v1, v1, 1",), "overlaps the source v1"),
+        (("vrgather.vv v1, v2, v1",), "overlaps the source v1"),
+        (("vmsbf.m v0, v1, v0.t",), "overlaps the mask"),
+        (("vadc.vvm v0, v1, v2, v0",), "overlaps"),
+        (("vlm.v v0, (a0)", None), "no valid vector type"),
+        (("vmulh.vv v1, v2, v3", 64, 0, "rv64g_zve64d"), "no form"),
+        (("vsmul.vv v1, v2, v3", 64, 0, "rv64g_zve64d"), "no form"),
+        (("vfadd.vv v1, v2, v3", 64, 0, "rv64g_zve64f"), "no form"),
+        (("vfncvt.rod.f.f.w v1, v2", 16, 0, "rv32if_zvfhmin"), "no form"),
+        (("vfwadd.wf v2, v4, f0", 16), "no form"),
+        (("vfwmaccbf16.vv v2, v4, v5", 32, 0, "rv64gv_zvfbfwma"), "no form"),
         (("vadd.vv v1, v2, v3", None), "no valid vector type"),
         (("vfadd.vv v1, v2, v3", 8), "no form"),
         (("vfadd.vv v1, v2, v3", 16), "no form"),
@@ -67,3 +91,18 @@ def test_legal_operands_pass(case):
 )
 def test_illegal_operands_are_explained(case, message):
     assert message in (problem(*case) or "")
+
+
+@pytest.mark.parametrize(
+    ("isa", "vlen", "message"),
+    [
+        ("rv64gcv", 64, "at least 128"),
+        ("rv64gcv_zvl512b", 256, "at least 512"),
+        ("rv64gc_zvl256b", 256, "no vectors"),
+        ("rv64gcv_zvl100b", 256, "zvl100b"),
+    ],
+)
+def test_a_vector_length_must_meet_what_the_isa_string_demands(isa, vlen, message):
+    with pytest.raises(Error, match=message):
+        load_target(settings={"isa": isa, "vlen": vlen})
+    assert load_target(settings={"isa": "rv64gcv_zvl256b"}).vlen == 256

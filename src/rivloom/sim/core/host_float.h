@@ -112,7 +112,9 @@ HOST_ARITHMETIC(f64, uint64_t, )
 
 // A float narrower than its register is NaN unless the bits above it are all ones.
 static inline uint64_t unbox(uint64_t bits, int width, uint64_t canonical_nan) {
-    return width == 64 || ~bits >> width % 64 == 0 ? bits : canonical_nan;
+    uint64_t value = width == 64 || ~bits >> width % 64 == 0 ? bits : canonical_nan;
+    __asm__("" : "+r"(value)); // or clang moves the choice into the loop over lanes
+    return value;
 }
 
 static inline uint64_t box(uint64_t bits, int width) {
