@@ -46,6 +46,7 @@ def _timing(target: Target, instruction: Instruction, vtype: VType | None, maske
             lanes = vtype.lanes(target.vlen) * instruction.fields
             sized = [g.emul * g.fields for g in groups if g.scales_with_lmul]
             registers = max(sized, default=vtype.lmul)
+            masked = masked and bool(sized)  # masking a mask costs nothing
         beats = registers * target.vlen / target.core.datapath
         width = vtype.sew if vtype else 8
     else:
