@@ -2,10 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo extras test lint
 
 demo: .venv/runtime
 	$(BIN)/rivloom demo
+
+# Without the frameworks, their tests skip. PyTorch comes first and by version: left to itself, pip
+# takes the newest, with gigabytes of CUDA. PIP_EXTRA_INDEX_URL can name an index of CPU builds.
+extras: .venv/development
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable ".[hf,tensorflow,torch]"
 
 test: .venv/development
 	$(BIN)/pytest --numprocesses auto

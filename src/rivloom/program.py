@@ -7,16 +7,19 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 from numpy.typing import ArrayLike
 
 from rivloom.errors import Error, suggestion
+from rivloom.frontends.exporters import Export, readable
 from rivloom.frontends.formats import SourceModel, format_of
+from rivloom.graph.ir import Model
 from rivloom.options import Bindings, Range
 from rivloom.output.bundle import Bundle, bundle_of, load_bundle, save_bundle, with_extras
-from rivloom.output.names import Names
+from rivloom.output.content import Content
+from rivloom.output.names import EXPORT, Names
 from rivloom.output.report import Const
 from rivloom.pipeline import compile_model
 from rivloom.progress import task
@@ -31,6 +34,9 @@ from rivloom.runners.result import Result
 from rivloom.runners.verification import Verification, choose_model, verify_layers, verify_outputs
 from rivloom.targets import DEFAULT_TARGET, load_target
 from rivloom.targets.quantities import BYTES
+
+if TYPE_CHECKING:
+    import torch
 
 PathLike = str | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike] | PathLike | None
@@ -99,7 +105,7 @@ class Program:
         if per_layer and run is not simulator.run:
             raise Error("--per-layer reads the simulator's memory. Use it with --runner sim.")
         feed = self._feed(inputs)
-        given = None if model is None else _source_model(model)
+        given = None if model is None else readable(model, None, Bindings())
         source, notices = choose_model(bundle, given, self._model)
         feed = replace(feed, notices=(*notices, *feed.notices))
         if per_layer:
@@ -128,9 +134,10 @@ class Program:
 
 
 def compile(
-    model: PathLike | onnx.ModelProto,
+    model: PathLike | onnx.ModelProto | torch.nn.Module,
     target: PathLike = DEFAULT_TARGET,
     *,
+    example_inputs: object = None,
     settings: Mapping[str, object] | None = None,
     march: str | None = None,
     mabi: str | None = None,
@@ -142,7 +149,10 @@ def compile(
     name: str = "model",
     dump_ir: bool = False,
 ) -> Program:
-    """Compile an ONNX model for a built-in target or a target file.
+    """Compile a model for a built-in target or a target file.
+
+    A path names a file, a SavedModel's folder or `hf:ORG/NAME`. A PyTorch module needs
+    `example_inputs`: a tensor, or a tuple or dict of the arguments of its `forward`.
 
     `settings` override the target's fields, as in `{"vlen": 512}`, and `march` and `mabi` its
     instruction set and ABI, as with GCC. `place` moves the code, weights or data to a memory, as
@@ -152,17 +162,22 @@ def compile(
     `.npy` file. `name` is the stem of the files and the prefix of the symbols.
     With `dump_ir`, the saved folder has each stage's IR in `ir/`.
     """
-    names, source = Names(name), _source_model(model)
+    names, bindings = Names(name), Bindings(shapes or {}, dims or {}, consts or {})
     target = target if isinstance(target, str) else Path(target)
     machine = load_target(target, settings, march=march, mabi=mabi, place=place)
     ram_bytes = None if max_ram is None else _ram_bytes(max_ram)
+    source = readable(model, example_inputs, bindings)
     with task("Reading the model"):
-        imported = format_of(source).read(source, Bindings(shapes or {}, dims or {}, consts or {}))
+        imported = _imported(source, bindings)
         fixed = tuple(Const.of(name, array) for name, array in imported.consts.items())
         identity = replace(identify(source), consts=fixed)
     limits = index_limits(imported.graph)
     compiled = compile_model(imported, machine, dump_ir, max_ram=ram_bytes)
-    return Program(bundle_of(compiled, names, identity, limits), source)
+    bundle = bundle_of(compiled, names, identity, limits)
+    if isinstance(source, Export):
+        content = Content(source.model.SerializeToString(deterministic=True))
+        return Program(bundle.with_files({**bundle.files, EXPORT: content}))
+    return Program(bundle, source)
 
 
 def load(folder: PathLike) -> Program:
@@ -189,12 +204,11 @@ def _ram_bytes(max_ram: int | str) -> int:
     return size
 
 
-def _source_model(model: PathLike | onnx.ModelProto) -> SourceModel:
-    if isinstance(model, onnx.ModelProto):
-        return model
-    if isinstance(model, str | os.PathLike):
-        return Path(model)
-    raise Error(f"a model is a path or an onnx.ModelProto, not {type(model).__name__}")
+def _imported(source: SourceModel | Export, bindings: Bindings) -> Model:
+    if not isinstance(source, Export):
+        return format_of(source).read(source, bindings)
+    imported = _imported(source.model, bindings)
+    return replace(imported, notices=source.notices + imported.notices)
 
 
 def _runner(name: str) -> _Runner:

@@ -25,6 +25,7 @@ app.add_typer(targets_app, name="targets")
 app.add_typer(isa_app, name="isa")
 
 _DEFAULT_TARGET = "spacemit-k1"
+_KINDS_OF_MODEL = "An .onnx, .onnxtxt, .pt2, .keras or .h5 file, a SavedModel or hf:ORG/NAME."
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `rivloom compile` wrote.")]
 Target = Annotated[
@@ -63,7 +64,7 @@ def demo(
 
 @app.command()
 def compile(
-    model: Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help=_KINDS_OF_MODEL)],
     folder: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The output folder.")],
     target: Target = _DEFAULT_TARGET,
     settings: Settings = None,

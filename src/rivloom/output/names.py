@@ -10,6 +10,7 @@ from rivloom.errors import Error
 REPORT = "report.json"
 TARGET = "target.toml"
 WEIGHTS = "weights.bin"
+EXPORT = "source.onnx"
 CODE_SECTION = ".text.model"
 WEIGHTS_SECTION = ".rodata.model.weights"
 

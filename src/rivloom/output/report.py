@@ -58,11 +58,13 @@ class Const:
 @dataclass(frozen=True)
 class Source:
     path: str | None
-    """Absolute; None for a model that was never a file."""
+    """Absolute, or `hf:ORG/NAME`; None for a model that was never a file."""
     sha256: str
     runtime: str = "onnxruntime"
     """What gives the results that the program is verified against."""
     consts: tuple[Const, ...] = ()
+    export_sha256: str | None = None
+    """Of `source.onnx`, if the model was exported or fetched. `verify` then compares with that."""
 
 
 @dataclass(frozen=True)

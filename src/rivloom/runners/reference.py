@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import onnx
 
 from rivloom.expr import Array
+from rivloom.frontends.exporters import Export
 from rivloom.frontends.formats import SourceModel, format_of
 from rivloom.frontends.onnx.reader import refusing
 from rivloom.output.report import Source
 from rivloom.progress import task
 
 
-def identify(model: SourceModel) -> Source:
+def identify(model: SourceModel | Export) -> Source:
+    if isinstance(model, Export):
+        exported = identify(model.model).sha256
+        is_file = model.origin is not None and Path(model.origin).is_file()
+        digest = identify(Path(model.origin or "")).sha256 if is_file else exported
+        return Source(model.origin, digest, export_sha256=exported)
     if isinstance(model, onnx.ModelProto):
         return Source(None, hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest())
     with refusing(str(model)), model.open("rb") as file:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from rivloom.errors import Error
 from rivloom.expr import Array
+from rivloom.frontends.exporters import Export
 from rivloom.frontends.formats import SourceModel
 from rivloom.output.bundle import Bundle
-from rivloom.output.names import WEIGHTS
+from rivloom.output.names import EXPORT, WEIGHTS
 from rivloom.runners import simulator
 from rivloom.runners.comparison import Comparison, Tolerance, compare
 from rivloom.runners.feed import Feed
@@ -51,13 +54,16 @@ class Verification:
 
 
 def choose_model(
-    bundle: Bundle, given: SourceModel | None, remembered: SourceModel | None
+    bundle: Bundle, given: SourceModel | Export | None, remembered: SourceModel | None
 ) -> tuple[SourceModel, tuple[str, ...]]:
     """The model to compare with, and notices. One that has changed must be asked for by name."""
     source = bundle.report.source
     if given is not None:
         same = identify(given).sha256 == source.sha256
-        return given, () if same else ("The model is not the one that was compiled.",)
+        notices = () if same else ("The model is not the one that was compiled.",)
+        return given.model if isinstance(given, Export) else given, notices
+    if source.export_sha256 is not None:
+        return _saved_export(bundle), ()
     model = remembered if source.path is None else Path(source.path)
     if model is None:
         raise Error("the program was compiled from a model in memory. Give it with --model.")
@@ -69,6 +75,16 @@ def choose_model(
             "Compile it again, or compare with it all the same by giving it with --model."
         )
     return model, ()
+
+
+def _saved_export(bundle: Bundle) -> onnx.ModelProto:
+    content = bundle.files[EXPORT].view() if EXPORT in bundle.files else b""
+    if hashlib.sha256(content).hexdigest() != bundle.report.source.export_sha256:
+        raise Error(
+            f"the output folder's {EXPORT} is gone or has changed. "
+            "Compile the model again, or give it with --model."
+        )
+    return onnx.load_model_from_string(bytes(content))
 
 
 def verify_outputs(

@@ -24,8 +24,8 @@ from rivloom.graph.ir import Value
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 _OTHER_KINDS = (
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras file. Export it to ONNX"),
-    (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export it to ONNX"),
+    (0, b"PK\x03\x04", "a zip archive. Save it as .pt2 with torch.export.save, or as .keras"),
+    (0, b"\x89HDF", "an HDF5 file. If it is a Keras model, end its name in .h5"),
     (4, b"TFL3", "a TFLite model. Convert it to ONNX"),
     (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the model with `git lfs pull`"),
 )
