@@ -38,6 +38,18 @@ Settings = Annotated[
 March = Annotated[
     str | None, Option(metavar="ISA", help="Override the target's instruction set: rv32imac.")
 ]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="INPUT=SHAPE", help="Fix an input's shape: x=1x3x224x224."),
+]
+Dims = Annotated[
+    list[str] | None,
+    Option("--dim", metavar="NAME=SIZE", help="Fix a dimension, or give a range: seq=1..32."),
+]
+Consts = Annotated[
+    list[str] | None,
+    Option("--const", metavar="INPUT=VALUE", help="Fix an input: a number, list or .npy file."),
+]
 Data = Annotated[
     Path | None,
     Option("--input", metavar="DATA", help="An .npz, .npy, .pb or folder. Default: seeded values."),
@@ -83,18 +95,9 @@ def compile(
     name: Annotated[
         str, Option("--name", metavar="NAME", help="Stem of the files, prefix of the symbols.")
     ] = "model",
-    shapes: Annotated[
-        list[str] | None,
-        Option("--shape", metavar="INPUT=SHAPE", help="Fix an input's shape: x=1x3x224x224."),
-    ] = None,
-    dims: Annotated[
-        list[str] | None,
-        Option("--dim", metavar="NAME=SIZE", help="Fix a dimension, or give a range: seq=1..32."),
-    ] = None,
-    consts: Annotated[
-        list[str] | None,
-        Option("--const", metavar="INPUT=VALUE", help="Fix an input: a number, list or .npy file."),
-    ] = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
+    consts: Consts = None,
     emit: Annotated[
         list[str] | None,
         Option(metavar="KIND,...", help="Also write: linux, shared, readmemh, ihex."),
@@ -210,4 +213,32 @@ def verify(
     )
     summaries.verified(program.report, verification, as_json)
     if not verification.ok:
+        raise typer.Exit(1)
+
+
+@app.command()
+def ops(
+    model: Annotated[Path | None, Argument(metavar="[MODEL]", help=_KINDS_OF_MODEL)] = None,
+    target: Target = _DEFAULT_TARGET,
+    settings: Settings = None,
+    march: March = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
+    consts: Consts = None,
+    as_json: Json = False,
+) -> None:
+    """List the supported operators, or all that keeps a model from compiling."""
+    from rivloom.cli.ops import check_model, list_operators
+    from rivloom.options import Bindings
+    from rivloom.targets import load_target
+
+    machine = load_target(target, flags.parse_settings(settings or ()), march=march)
+    bindings = Bindings(
+        flags.parse_shapes(shapes or ()),
+        flags.parse_dims(dims or ()),
+        flags.parse_consts(consts or ()),
+    )
+    if model is None:
+        list_operators(as_json)
+    elif not check_model(model, machine, bindings, as_json):
         raise typer.Exit(1)

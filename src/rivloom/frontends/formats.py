@@ -12,6 +12,8 @@ from onnx import ModelProto
 from rivloom.expr import Array
 from rivloom.frontends import onnx
 from rivloom.frontends.onnx.reference import run_onnxruntime
+from rivloom.frontends.onnx.survey import survey_model
+from rivloom.frontends.survey import Survey
 from rivloom.graph.ir import Model
 from rivloom.options import Bindings
 
@@ -27,9 +29,11 @@ class Format:
     """What users call the program that `run` uses."""
     run: Callable[[Any, Mapping[str, Array], Collection[str]], dict[str, Array]]
     """For these inputs: the model's outputs, and those of the named inner tensors that it has."""
+    survey: Callable[[Any, Bindings], Survey] | None = None
+    """All that is wrong with a model that `read` refuses. Without it, that refusal stands."""
 
 
-_ONNX = Format(onnx.import_model, "onnxruntime", run_onnxruntime)
+_ONNX = Format(onnx.import_model, "onnxruntime", run_onnxruntime, survey_model)
 _BY_SUFFIX = {".onnx": _ONNX, ".onnxtxt": _ONNX}
 
 

@@ -21,6 +21,14 @@ _Axes = dict[str, list[int | str]]
 """The axes of each input, once every open dimension has a name."""
 
 
+class OpenDimensionsError(Error):
+    """The dimensions called `names` have no size."""
+
+    def __init__(self, message: str, names: Sequence[str]) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 @dataclass(frozen=True)
 class BoundInputs:
     shapes: Mapping[str, Shape]
@@ -64,10 +72,11 @@ def bind_inputs(declared: Mapping[str, Declared | None], bindings: Bindings) -> 
             )
     open_dims = dict.fromkeys(a for axes in inputs.values() for a in axes if isinstance(a, str))
     if unbound := [name for name in open_dims if name not in sizes]:
-        raise Error(
+        raise OpenDimensionsError(
             f"the inputs leave {', '.join(map(repr, unbound))} open. "
             f"Give {' '.join(_flag('--dim', name, 'N') for name in unbound)}, "
-            "where N is a size or a range such as 1..128."
+            "where N is a size or a range such as 1..128.",
+            unbound,
         )
     dims = {name: _dimension(name, sizes[name]) for name in open_dims}
     shapes = {

@@ -86,6 +86,22 @@ def _find(node: ir.Node, opsets: Mapping[str, int]) -> Operator | None:
     return max(usable, key=lambda version: version.since, default=None)
 
 
+def is_supported(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    return _find(node, opsets) is not None
+
+
+def attribute_problems(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
+    """Why each attribute of a supported node would be refused, whatever its inputs."""
+    found, problems = _find(node, opsets), []
+    assert found is not None
+    for attribute in node.attributes.values():
+        try:
+            _keyword(attribute, found)
+        except Error as error:
+            problems.append(str(error))
+    return problems
+
+
 def require_operators(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
     """Refuse, all at once, the operators that are not in the table."""
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
