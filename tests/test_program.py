@@ -40,7 +40,7 @@ def test_the_report_is_the_saved_one_and_describes_the_model(tmp_path):
     assert report == json.loads((tmp_path / "out/report.json").read_text())
     assert (report["format_version"], report["target"], report["vlen"]) == (1, "generic-rv64v", 128)
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    assert report["source"] == {"path": str(path), "sha256": digest}
+    assert (report["source"]["path"], report["source"]["sha256"]) == (str(path), digest)
     assert report["macs"] == sum(CNN_MACS)
     assert set(report["files"]) == set(snapshot(tmp_path / "out"))
 
@@ -86,7 +86,7 @@ def test_a_damaged_folder_is_refused(file, damage, message, tmp_path):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda: rivloom.compile(b"bytes"), "path or an onnx.ModelProto"),
+        (lambda: rivloom.compile(b"bytes"), "a path, an onnx.ModelProto"),
         (lambda: cnn_program().run(np.zeros(3)), "dict of arrays"),
         (lambda: cnn_program().run(runner="qmeu"), "Did you mean 'qemu'"),
         (lambda: cnn_program().run(repeat=0), "1 or more"),

@@ -26,7 +26,7 @@ def ops(tmp_path, capfd):
 
 
 def found(report):
-    return [(obstacle["kind"], obstacle["nodes"]) for obstacle in report["obstacles"]]
+    return [(obstacle["kind"], sorted(obstacle["nodes"])) for obstacle in report["obstacles"]]
 
 
 def test_the_list_has_the_operators_of_the_table(ops):
@@ -48,12 +48,13 @@ def test_obstacles_of_every_kind_are_found_past_the_first(ops):
         node("Relu", "c", "unknown"),
         node("Gelu", "x", "d", approximate="guess"),
         node("Add", "d count", "mixed"),
-        node("Mul", "d d", "square"),
+        node("Cast", "d", "wide", to=onnx.TensorProto.DOUBLE),
+        node("Mul", "wide wide", "square"),
     ]
     tensors = {"x": (2, "n"), "count": Input((1,), np.int32), "z": Input((2,), np.complex64)}
     model = om.model(nodes, tensors, "unknown mixed square")
     model.opset_import.append(onnx.helper.make_opsetid("mine", 1))
-    status, report = ops(model, "--json", "-t", "mcu-scalar", "--march", "rv32im")
+    status, report = ops(model, "--json", "-t", "mcu-scalar")
     assert (status, report["ok"]) == (1, False)
     assert found(report) == [
         ("dimension", []),
@@ -61,7 +62,7 @@ def test_obstacles_of_every_kind_are_found_past_the_first(ops):
         ("operator", ["a", "b"]),
         ("node", ["c", "d"]),
         ("node", ["mixed"]),
-        ("target", ["square"]),
+        ("target", ["square", "wide"]),
     ]
     assert "--dim n=N" in report["obstacles"][0]["problem"]
     assert "of 1 node(s)" in report["notices"][-1]
@@ -70,9 +71,13 @@ def test_obstacles_of_every_kind_are_found_past_the_first(ops):
 
 def test_all_that_a_target_lacks_is_listed(ops):
     nodes = [node("Sqrt", "x", "root"), node("Add", "n n", "twice"), node("Mul", "z z", "square")]
-    tensors = {"x": (4,), "n": Input((4,), np.int32), "z": Input((9,), np.float64)}
+    tensors = {
+        "x": Input((4,), np.float64),
+        "n": Input((4,), np.int32),
+        "z": Input((9,), np.float64),
+    }
     model = om.model(nodes, tensors, "root twice square")
-    _, report = ops(model, "--json", "-t", "mcu-scalar", "--march", "rv32im")
+    _, report = ops(model, "--json", "-t", "mcu-scalar")
     assert sorted(name for _, names in found(report) for name in names) == ["root", "square"]
 
 
