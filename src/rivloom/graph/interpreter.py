@@ -53,7 +53,8 @@ def fold_node(node: Node) -> tuple[Value, ...] | None:
     """The node's outputs as constants, if they can be had at compile time."""
     arrays = [value.data for value in node.inputs if value.data is not None]
     sizes = [value.type.size for value in node.outputs]
-    if len(arrays) < len(node.inputs) or node.op.bodies or any(isinstance(s, Expr) for s in sizes):
+    is_symbolic = any(isinstance(size, Expr) for value in node.outputs for size in value.shape)
+    if len(arrays) < len(node.inputs) or node.op.bodies or is_symbolic:
         return None
     if not _free_variables(node) <= set(axes_of(node.outputs[0].shape)):
         return None

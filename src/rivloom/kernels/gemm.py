@@ -30,6 +30,7 @@ from rivloom.expr import (
     equal,
     fma,
     greatest,
+    least,
     maximum,
     minimum,
     product,
@@ -55,6 +56,8 @@ def gemm_kernel(problem: Problem, selector: Selector) -> Solution | None:
     builder = KernelBuilder(problem, selector)
     contraction = contraction_of(builder)
     if contraction is None or contraction.is_channelwise or not is_tileable(builder, contraction):
+        return None
+    if least(contraction.depth.stop) < 1:  # with no block of depth, no tile would be stored
         return None
     if (chosen := choose_gemm_schedule(builder, contraction)) is None:
         return None

@@ -6,12 +6,36 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from rivloom.backend.selector import Selector
-from rivloom.expr import Array, Dim, DType, Expr, as_dim, replace_loads
-from rivloom.expr.index import dot
+from rivloom.expr import (
+    TRUE,
+    Array,
+    Dim,
+    DType,
+    Expr,
+    as_dim,
+    as_index,
+    greatest,
+    least,
+    replace_loads,
+)
+from rivloom.expr.index import dot, factors_of, terms_of
 from rivloom.graph.ir import Shape, TensorType, axes_of
 from rivloom.graph.ops import Formula, Fused
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
+
+
+def unit_axes_present(shape: Shape) -> Expr:
+    """An axis of at most one element has no loop, so only this can tell that it has none."""
+    present = TRUE
+    for extent in shape:
+        terms, constant = terms_of(extent)
+        # A reshape makes such an axis one factor of a longer one.
+        factors = factors_of(*terms) if len(terms) == 1 and not constant else ()
+        for size in dict.fromkeys((as_index(extent), *factors)):
+            if greatest(size) == 1 and (size is extent or least(size) >= 0):
+                present &= size > 0
+    return present
 
 
 @dataclass(frozen=True)
@@ -124,6 +148,8 @@ class KernelBuilder(LoopBuilder):
 
     def kernel(self) -> Kernel:
         """The finished kernel, with only the parameters that it turned out to use."""
-        body = self.finish()
+        body, present = self.finish(), unit_axes_present(self.problem.output.type.shape)
+        if body and present is not TRUE:
+            body = (ir.If(present, body),)
         used = {buffer for statement in ir.walk_block(body) for buffer in ir.buffers_of(statement)}
         return Kernel({b: p for b, p in self._parameters.items() if b in used}, body)

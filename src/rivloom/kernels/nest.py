@@ -34,7 +34,7 @@ from rivloom.expr import (
 from rivloom.expr.dtypes import INDEX
 from rivloom.graph.ir import axes_of
 from rivloom.graph.ops import Formula, anchor_result, identity_of
-from rivloom.kernels.kernel import KernelBuilder
+from rivloom.kernels.kernel import KernelBuilder, unit_axes_present
 from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed, widest_bits
 
 _LOOP_CYCLES = 6
@@ -109,7 +109,8 @@ def emit_box(builder: KernelBuilder, value: Formula, origin: Sequence[Dim] = ())
         return "empty"
     axes = axes_of(value.shape)
     place = builder.output.at([a + start for a, start in zip_longest(axes, origin, fillvalue=0)])
-    return emit_nest(builder, Nest(axes_over(axes, value.shape), place, value.element))
+    with builder.when(unit_axes_present(value.shape)):
+        return emit_nest(builder, Nest(axes_over(axes, value.shape), place, value.element))
 
 
 def emit_nest(builder: KernelBuilder, nest: Nest) -> str:
