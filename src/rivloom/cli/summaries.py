@@ -113,8 +113,9 @@ def show_sizes(report: Json) -> None:
         for role in ("input", "output")
         for port in report[f"{role}s"]
     ]
-    facts += [("dim", f"{dim['name']}  {dim['low']}..{dim['high']}") for dim in report["dims"]]
-    work = f"{count_text(report['macs'])} MACs{' at most' if report['dims'] else ''}"
+    dims = [*report["dims"], *report["computed_dims"]]
+    facts += [("dim", f"{dim['name']}  {dim['low']}..{dim['high']}") for dim in dims]
+    work = f"{count_text(report['macs'])} MACs{' at most' if dims else ''}"
     facts += [
         ("layers", f"{len(report['layers'])}, with {work}"),
         *(

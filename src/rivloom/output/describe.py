@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rivloom import compiled as compilation
 from rivloom.compiled import Compiled
-from rivloom.expr import greatest, least
+from rivloom.expr import Expr, greatest, least
 from rivloom.expr.evaluate import evaluate_dim
 from rivloom.graph.ir import Shape
 from rivloom.isa.assembler import Line
@@ -24,7 +24,7 @@ def describe(
     source: report.Source,
     index_limits: Mapping[str, int],
 ) -> report.Report:
-    target, symbols = compiled.target, symbols_for(compiled.dims)
+    target, symbols = compiled.target, symbols_for(compiled.dims + compiled.computed_dims)
     layers = tuple(_layer(layer, compiled, names, symbols) for layer in compiled.layers)
     items = (*image.start_up.items, *compiled.assembly.items)
     mnemonics = Counter(item.instruction.mnemonic for item in items if isinstance(item, Line))
@@ -41,10 +41,7 @@ def describe(
             for port in compiled.inputs
         ),
         outputs=tuple(report.Tensor(*_tensor(port, symbols)) for port in compiled.outputs),
-        dims=tuple(
-            report.Dimension(dim.value, symbols[dim], least(dim), greatest(dim))
-            for dim in compiled.dims
-        ),
+        dims=_dimensions(compiled.dims, symbols),
         notices=compiled.notices,
         macs=sum(layer.macs for layer in layers),
         code_bytes=len(compiled.assembly.code),
@@ -59,6 +56,13 @@ def describe(
         mnemonics=dict(sorted(mnemonics.items())),
         custom_instructions=compiled.custom_instructions,
         layers=layers,
+        computed_dims=_dimensions(compiled.computed_dims, symbols),
+    )
+
+
+def _dimensions(dims: Sequence[Expr], symbols: Symbols) -> tuple[report.Dimension, ...]:
+    return tuple(
+        report.Dimension(dim.value, symbols[dim], least(dim), greatest(dim)) for dim in dims
     )
 
 
@@ -80,7 +84,7 @@ def _layer(
         kind=layer.kind,
         schedule=layer.schedule,
         kernels=tuple(map(names.symbol, layer.kernels)),
-        macs=evaluate_dim(layer.macs, {dim: greatest(dim) for dim in compiled.dims}),
+        macs=evaluate_dim(layer.macs, {dim: greatest(dim) for dim in symbols}),
         macs_formula=formula(layer.macs, symbols),
         done=labels[layer.done] - labels["run"],
         result=report.Location(

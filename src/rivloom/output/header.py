@@ -26,7 +26,8 @@ class _Tensor:
 
 
 def header_text(compiled: Compiled, names: Names) -> str:
-    symbols, isa = symbols_for(compiled.dims), compiled.target.instruction_set
+    symbols = symbols_for(compiled.dims + compiled.computed_dims)
+    isa = compiled.target.instruction_set
     return render(
         "model.h",
         name=names.stem,
@@ -38,12 +39,19 @@ def header_text(compiled: Compiled, names: Names) -> str:
         alignment=ALIGNMENT,
         errors=MEANINGS,
         symbols=symbols,
-        parameters=f"({', '.join(symbols.values())})" if symbols else "",
+        parameters={
+            "INPUT": _parameters([symbols[dim] for dim in compiled.dims]),
+            "OUTPUT": _parameters([*symbols.values()]),
+        },
         tensors={
             "INPUT": [_tensor(port, symbols) for port in compiled.inputs],
             "OUTPUT": [_tensor(port, symbols) for port in compiled.outputs],
         },
     )
+
+
+def _parameters(symbols: list[str]) -> str:
+    return f"({', '.join(symbols)})" if symbols else ""
 
 
 def _tensor(port: Port, symbols: Symbols) -> _Tensor:

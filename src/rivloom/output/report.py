@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -192,6 +192,8 @@ class Report:
     mnemonics: dict[str, int]
     layers: tuple[Layer, ...]
     custom_instructions: tuple[CustomUse, ...] = ()
+    computed_dims: tuple[Dimension, ...] = ()
+    """Those that depend on the data. A call writes them to `dims`, after the others."""
     files: tuple[str, ...] = ()
     """What Rivloom wrote in the folder, and so what it may replace there."""
 
@@ -199,6 +201,11 @@ class Report:
         for file in self.files:
             if any(part in ("", ".", "..") for part in file.replace("\\", "/").split("/")):
                 raise ValueError(f"{file!r} is not a path inside the folder")
+
+    def with_computed(self, given: Sizes, values: Iterable[int]) -> Sizes:
+        """All the sizes of a call, from the `values` that it wrote."""
+        pairs = zip(self.computed_dims, values, strict=True)
+        return {**given, **{dim.symbol: int(value) for dim, value in pairs}}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

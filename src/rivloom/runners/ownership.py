@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
 
 from rivloom.errors import CheckError, Error
 from rivloom.isa.registers import REGISTER_NUMBERS
@@ -21,7 +22,10 @@ _ACCESSES = {Stop.BAD_LOAD: "load from", Stop.BAD_STORE: "store to"}
 class Guard:
     """Follows the calls of kernels by breakpoints, so the code runs as it is and as fast."""
 
-    def __init__(self, machine: Machine, image: Executable, report: Report, sizes: Sizes) -> None:
+    def __init__(
+        self, machine: Machine, image: Executable, report: Report, sizes: Callable[[], Sizes]
+    ) -> None:
+        """`sizes` tells the dimensions as they are now, since some change during a call."""
         if any(layer.kernels and not layer.calls for layer in report.layers):
             raise Error("--check: the report lists no buffers. Compile the model again.")
         self._machine, self._image, self._sizes = machine, image, sizes
@@ -71,8 +75,9 @@ class Guard:
             raise CheckError(f"the program calls {kernel} where the report lists no such call")
         self.layer = layers[at]
         stack_limit = self._image.symbol("_stack_top").start - self._stack_bytes
+        sizes = self._sizes()
         parts = [
-            self._part(self._start_of(each), evaluate(each.bytes, self._sizes), each.writable)
+            self._part(self._start_of(each), evaluate(each.bytes, sizes), each.writable)
             for each in self.layer.calls[self._position].arguments
         ]
         parts.append(self._part(stack_limit, stack_pointer - stack_limit, writable=True))

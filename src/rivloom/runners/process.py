@@ -16,6 +16,8 @@ from rivloom.runners.feed import Feed
 
 Finished = subprocess.CompletedProcess[bytes]
 
+_DIM = np.dtype("<i4")
+
 
 def execute(
     bundle: Bundle, feed: Feed, repeat: int, launcher: Sequence[str], options: Sequence[str] = ()
@@ -41,12 +43,15 @@ def outputs_of(process: Finished, bundle: Bundle, feed: Feed, repeat: int) -> di
     if status:
         raise CheckError(message_of(process) or f"{name} was killed by signal {-status}")
     outputs: dict[str, Array] = {}
-    end = 0
+    end = _DIM.itemsize * len(bundle.report.computed_dims)
+    if len(stream) < end:
+        raise CheckError(f"{name} ended before it wrote the sizes of its outputs")
+    sizes = bundle.report.with_computed(feed.sizes, np.frombuffer(stream[:end], _DIM))
     for port in bundle.report.outputs:
-        start, end = end, end + port.bytes_at(feed.sizes)
+        start, end = end, end + port.bytes_at(sizes)
         if len(stream) < end:
             raise CheckError(f"{name} ended before it wrote output {port.name!r}")
-        outputs[port.name] = port.loaded(np.frombuffer(stream[start:end], np.uint8), feed.sizes)
+        outputs[port.name] = port.loaded(np.frombuffer(stream[start:end], np.uint8), sizes)
     calls = repeat if any(array.size for array in feed.arrays.values()) else 1
     if stream != stream[:end] * calls:
         raise CheckError("two calls with the same inputs gave different outputs")

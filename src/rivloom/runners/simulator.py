@@ -122,11 +122,13 @@ class _Board:
     def __init__(
         self, bundle: Bundle, sizes: Sizes, probes: Probes = _NO_PROBES, check: bool = False
     ) -> None:
-        self._report, self._names, self._sizes = bundle.report, bundle.names, sizes
+        self._report, self._names, self._given = bundle.report, bundle.names, sizes
         self._image = read_executable(self._names.image, bundle.file(self._names.image))
         self._machine = boot(self._image, bundle.target)
         self._monitor, self._limit = Monitor(self._machine, self._image, probes), probes.limit
-        self._guard = Guard(self._machine, self._image, self._report, sizes) if check else None
+        self._guard = (
+            Guard(self._machine, self._image, self._report, self._sizes) if check else None
+        )
         self._return_address = 0
         self._entry = self._image.symbol(self._names.symbol("run")).start
         self._ends: dict[int, list[int]] = defaultdict(list)
@@ -134,12 +136,22 @@ class _Board:
             self._ends[self._entry + layer.done].append(at)
         for address in (self._entry, *self._ends):
             self._machine.break_at(address)
-        self.macs = [evaluate(layer.macs_formula, sizes) for layer in self._report.layers]
+        largest = self._report.with_computed(sizes, (d.high for d in self._report.computed_dims))
         self.work = [
-            macs + int(np.prod(layer.result.shape_at(sizes)))
-            for layer, macs in zip(self._report.layers, self.macs, strict=True)
+            evaluate(layer.macs_formula, largest) + int(np.prod(layer.result.shape_at(largest)))
+            for layer in self._report.layers
         ]
         """A guess at each layer's share of the time, for the progress bar."""
+
+    @property
+    def macs(self) -> list[int]:
+        """Of each layer, in the last call."""
+        sizes = self._sizes()
+        return [evaluate(layer.macs_formula, sizes) for layer in self._report.layers]
+
+    def _sizes(self) -> Sizes:
+        computed = self._buffer("dims").view("<i4")[len(self._report.dims) :]
+        return self._report.with_computed(self._given, computed)
 
     def _object(self, symbol: str) -> Array:
         span = self._image.symbol(symbol)
@@ -155,21 +167,21 @@ class _Board:
         for at, port in enumerate(self._report.inputs):
             content = port.stored(feed.arrays[port.name])
             self._buffer(f"input_{at}")[: len(content)] = content
-        given = [self._sizes[dim.symbol] for dim in self._report.dims]
+        given = [self._given[dim.symbol] for dim in self._report.dims]
         self._buffer("dims").view("<i4")[: len(given)] = given
 
     def read_outputs(self) -> dict[str, Array]:
         return {
-            port.name: port.loaded(self._buffer(f"output_{at}"), self._sizes)
+            port.name: port.loaded(self._buffer(f"output_{at}"), self._sizes())
             for at, port in enumerate(self._report.outputs)
         }
 
     def _read(self, location: Location) -> Array:
         memory = self._buffer("arena" if location.output is None else f"output_{location.output}")
         strides = [
-            evaluate(step, self._sizes) * location.numpy.itemsize for step in location.strides
+            evaluate(step, self._sizes()) * location.numpy.itemsize for step in location.strides
         ]
-        shape = location.shape_at(self._sizes)
+        shape = location.shape_at(self._sizes())
         return np.ndarray(shape, location.numpy, memory.data, location.offset, strides).copy()
 
     def call(self, advance: Advance, observer: Observer | None, watched: bool = False) -> _Profile:

@@ -21,7 +21,7 @@ typedef struct {
     int64_t seconds, nanoseconds;
 } Time;
 
-static int32_t dims[DIMS + 1];
+static int32_t dims[DIMS + COMPUTED_DIMS + 1];
 static long input_bytes[INPUTS + 1], output_bytes[OUTPUTS + 1];
 
 static long system_call(long number, long first, long second, long third, long fourth) {
@@ -162,12 +162,18 @@ static bool read_inputs(void) {
     return started;
 }
 
+static void write_all(const void *bytes, long size) {
+    if (transfer(SYS_WRITE, STDOUT, bytes, size) == size) return;
+    say("%s: cannot write standard output\n", program);
+    finish(FAILED);
+}
+
+// The dimensions that depend on the data come first, since they tell how long the outputs are.
 static void write_outputs(void) {
-    for (int i = 0; i < OUTPUTS; i++) {
-        if (transfer(SYS_WRITE, STDOUT, outputs[i], output_bytes[i]) == output_bytes[i]) continue;
-        say("%s: cannot write standard output\n", program);
-        finish(FAILED);
-    }
+    measure(dims, input_bytes, output_bytes);
+    write_all(dims + DIMS, COMPUTED_DIMS * sizeof *dims);
+    for (int i = 0; i < OUTPUTS; i++)
+        write_all(outputs[i], output_bytes[i]);
 }
 
 static void run_once(bool timed) {
