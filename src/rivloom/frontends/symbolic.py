@@ -39,20 +39,24 @@ _FOLLOWED_TYPES = {I64: INDEX, I32: INDEX, INDEX: INDEX, BOOL: BOOL}
 
 
 class SymbolicBuilder(GraphBuilder):
-    def __init__(self) -> None:
+    def __init__(self, outer: SymbolicBuilder | None = None) -> None:
+        """The builder of a loop's or a branch's body knows what the `outer` one does."""
         super().__init__()
-        self._symbolic: dict[Value, Array] = {}
+        self._outer = outer
+        self._symbolic: dict[Value, Array] = outer._symbolic if outer else {}
 
     def elements(self, value: Value) -> Array | None:
         """What is known of `value` at compile time: its numbers, or an array of expressions."""
         return self._symbolic.get(value) if value.data is None else value.data
 
-    def inputs_behind(self, value: Value) -> list[str]:
-        """The names of the inputs whose elements `value` is computed from."""
-        needed = {value}
+    def inputs_behind(self, *values: Value) -> list[str]:
+        """The names of the model's inputs whose elements `values` are computed from."""
+        needed = set(values)
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
+        if self._outer:
+            return self._outer.inputs_behind(*needed)
         return [found.name for found in self._inputs if found in needed]
 
     def dims(self, dims: Sequence[Dim]) -> Value:

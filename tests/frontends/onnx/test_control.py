@@ -2,10 +2,21 @@
 
 import numpy as np
 import pytest
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, TensorProto, helper
 
+import rivloom
+from support import compiling
 from support.importing import check, imported, primitives, run
-from support.onnx_models import OPSET, Input, graph, model, node, weights
+from support.onnx_models import (
+    OPSET,
+    Input,
+    assert_same_outputs,
+    graph,
+    model,
+    node,
+    run_onnxruntime,
+    weights,
+)
 
 FLAG, COUNT = Input((), bool), Input((), np.int64)
 
@@ -81,3 +92,91 @@ def test_nested_functions_pass_attributes_down():
     ]
     result = check(model(nodes, {"x": (1, 2, 20), "w": weights(2, 2, 3)}, functions=functions))
     assert [conv.output.name for conv in result.graph.nodes] == ["half", "y"]
+
+
+def collecting_loop(trips):
+    """Doubles x for as long as its sum is below 100, and collects each round's."""
+    nodes = [
+        node("Add", "state state", "next"),
+        node("ReduceSum", "next", "sum", keepdims=0),
+        node("Less", "sum limit", "again"),
+        node("Identity", "next", "each"),
+    ]
+    body = graph(nodes, {"round": COUNT, "go": FLAG, "state": (3,)}, "again next each")
+    tensors = {"trips": trips, "start": True, "x": (3,), "limit": 100.0}
+    return model([node("Loop", "trips start x", "y all", body=body)], tensors, "y all")
+
+
+def test_a_scan_output_is_as_long_as_the_loop_ran():
+    proto = collecting_loop(6)
+    program = rivloom.compile(proto, target="mcu-scalar")
+    for size in (0.01, 5, 50):
+        feeds = {"x": np.full(3, size, np.float32)}
+        assert_same_outputs(program.run(feeds).outputs.values(), run_onnxruntime(proto, feeds))
+
+
+@pytest.mark.parametrize("trips", [COUNT, 2**63 - 1])
+def test_a_scan_output_without_a_bound_is_refused(trips):
+    with pytest.raises(rivloom.Error, match=r"trip.count"):
+        imported(collecting_loop(trips))
+
+
+@pytest.mark.parametrize("backwards", [0, 1])
+def test_a_scan_runs_either_way_along_any_axis(backwards):
+    nodes = [node("Add", "state row", "next"), node("Mul", "next scale", "each")]
+    body = graph(nodes, {"state": (3,), "row": (3,)}, "next each")
+    axes = {"scan_input_axes": [1], "scan_output_axes": [-1]}
+    ways = {"scan_input_directions": [backwards], "scan_output_directions": [1 - backwards]}
+    scan = node("Scan", "start x", "y all", body=body, num_scan_inputs=1, **axes, **ways)
+    proto = model([scan], {"start": (3,), "x": (3, "n"), "scale": (3,)}, "y all")
+    compiling.check(proto, dims={"n": rivloom.Range(1, 5)}, sizes=[{"n": 1}, {"n": 4}])
+
+
+def test_a_loop_that_builds_a_sequence_is_unrolled():
+    nodes = [
+        node("SequenceAt", "rows round", "row"),
+        node("Add", "row total", "next"),
+        node("SequenceInsert", "sums next", "longer"),
+        node("Identity", "go", "again"),
+    ]
+    body = graph(nodes, {"round": COUNT, "go": FLAG, "total": (3,)}, "again next longer")
+    body.input.append(helper.make_tensor_sequence_value_info("sums", TensorProto.FLOAT, None))
+    nodes = [
+        node("SplitToSequence", "x", "rows", keepdims=0),
+        node("SequenceLength", "rows", "trips"),
+        node("SequenceEmpty", "", "none"),
+        node("Loop", "trips start first none", "last all", body=body),
+        node("SequenceErase", "all zero", "rest"),
+        node("ConcatFromSequence", "rest", "y", axis=-1, new_axis=1),
+    ]
+    check(model(nodes, {"x": (4, 3), "first": (3,), "start": True, "zero": 0}, "y last"))
+
+
+def test_a_loop_whose_state_grows_is_unrolled_up_to_a_limit():
+    def growing(trips):
+        nodes = [node("Concat", "state x", "next", axis=0), node("Identity", "go", "again")]
+        body = graph(nodes, {"round": COUNT, "go": FLAG, "state": ("k",)}, "again next")
+        return model([node("Loop", "trips _ x", "y", body=body)], {"trips": trips, "x": (2,)})
+
+    check(growing(3))
+    with pytest.raises(rivloom.Error, match="limit of 4,096"):
+        imported(growing(2**40))
+
+
+def test_a_sequence_is_mapped_and_passed_through_an_optional():
+    body = graph([node("Mul", "item factor", "scaled")], {"item": ("k",), "factor": (1,)}, "scaled")
+    body.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    nodes = [
+        node("SequenceConstruct", "a b", "items"),
+        node("SequenceMap", "items c", "mapped", body=body),
+        node("Optional", "mapped", "maybe"),
+        node("OptionalHasElement", "maybe", "has"),
+        node("OptionalGetElement", "maybe", "got"),
+        node("ConcatFromSequence", "got", "y", axis=0),
+    ]
+    check(model(nodes, {"a": (2,), "b": (3,), "c": (1,)}, "y has"))
+
+
+def test_a_sequence_cannot_be_an_output():
+    with pytest.raises(rivloom.Error, match="output 'y' is a sequence"):
+        imported(model([node("SequenceConstruct", "x", "y")], {"x": (2,)}))

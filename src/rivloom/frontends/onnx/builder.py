@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from math import prod
 
 import onnx_ir as ir
 
 from rivloom.errors import Error
-from rivloom.expr import as_index, greatest
+from rivloom.expr import Expr, as_index, greatest
+from rivloom.frontends.onnx.containers import Operand, Tensors, as_tensor
 from rivloom.frontends.onnx.reader import read_tensor, refusing
 from rivloom.frontends.onnx.registry import call_operator, node_name
 from rivloom.frontends.symbolic import SymbolicBuilder
@@ -17,6 +20,8 @@ from rivloom.graph.passes.dead_code import remove_dead_code
 
 _MOST_ELEMENTS = 1 << 40
 """Far more than any memory holds, and few enough that index arithmetic cannot overflow."""
+_MOST_INLINED = 4096
+"""Bodies in one model. It bounds the unrolling of loops, however they are nested."""
 
 
 class Builder(SymbolicBuilder):
@@ -25,65 +30,84 @@ class Builder(SymbolicBuilder):
     node: ir.Node
     """The node that is being translated."""
 
-    def __init__(self, opsets: Mapping[str, int]) -> None:
-        super().__init__()
+    def __init__(self, opsets: Mapping[str, int], outer: Builder | None = None) -> None:
+        super().__init__(outer)
         self.opsets = opsets
-        self.scope: dict[ir.Value, Value] = {}
+        self.scope: ChainMap[ir.Value, Operand] = outer.scope.new_child() if outer else ChainMap()
+        self._inlined: Iterator[int] = outer._inlined if outer else count()
+        self._measures: Iterator[int] = outer._measures if outer else count()
 
-    def translate(self, graph: ir.Graph, *, name_outputs: bool = True) -> list[Value]:
-        """Append the nodes of `graph`, whose inputs are in scope, and give its outputs.
+    def nested(self) -> Builder:
+        """A builder for the body of the current node. `bodies.py` turns that into a primitive."""
+        inner = Builder(self.opsets, self)
+        inner.node, inner.source = self.node, self.source
+        return inner
 
-        A branch that is inlined leaves the naming of its outputs to the `If` around it.
-        """
-        unnamed = set() if name_outputs else set(graph.outputs)
-        for node in graph:
-            self.node, self.source = node, node_name(node)
-            with refusing(f"node {self.source!r} ({node.op_type})"):
-                results = self._translate_node(node)
-            for output, result in zip(node.outputs, results, strict=False):
-                if output.name and output not in unnamed:
-                    result = self.name(result, output.name)
-                self.scope[output] = result
+    def translate(self, graph: ir.Graph) -> list[Value]:
+        """Append the nodes of `graph`, whose inputs are in scope, and give its outputs."""
+        self._translate_nodes(graph, unnamed=set())
+        return [as_tensor(self._read(value), f"output {value.name!r}") for value in graph.outputs]
+
+    def inline(self, graph: ir.Graph, arguments: Sequence[Operand]) -> list[Operand]:
+        """Append a body in place of the current node, which is left to name the outputs."""
+        if next(self._inlined) >= _MOST_INLINED:
+            raise Error(f"it needs more than the limit of {_MOST_INLINED:,} unrolled bodies")
+        node, source = self.node, self.source
+        self.scope.update(zip(graph.inputs, arguments, strict=True))
+        self._translate_nodes(graph, unnamed=set(graph.outputs))
+        self.node, self.source = node, source
         return [self._read(value) for value in graph.outputs]
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
         return remove_dead_code(super().finish(outputs))
 
-    def captures(self, *bodies: ir.Graph) -> list[ir.Value]:
-        """The values of this scope that nested graphs use."""
-        graphs = [graph for body in bodies for graph in (body, *body.subgraphs())]
-        used = [value for graph in graphs for node in graph for value in node.inputs if value]
-        used += [value for graph in graphs for value in graph.outputs]
-        return [value for value in dict.fromkeys(used) if value in self.scope]
+    def keep_first(self, x: Value, how_many: Value) -> Value:
+        """Cuts the first axis down to a size that the data decides."""
+        if greatest(x.shape[0]) == 0:
+            return x
+        return self.truncate(x, 0, how_many, f"count{next(self._measures)}")
 
-    def capture(self, outer: Builder, captures: Sequence[ir.Value]) -> list[Value]:
-        """Bring values of `outer` into scope. Gives those that had to become inputs."""
-        passed = []
-        for captured in captures:
-            value = outer.scope[captured]
-            if value.data is not None:
-                self.scope[captured] = value
-            elif (elements := outer.elements(value)) is not None:
-                self.scope[captured] = self.tensor_of(elements, value.dtype)
-            else:
-                self.scope[captured] = self.input(value.name, value.type)
-                passed.append(value)
-        return passed
+    @property
+    def measured(self) -> set[Expr]:
+        """The dimensions that get their values in this graph."""
+        return {dim for node in self._nodes if (dim := node.op.defines) is not None}
 
-    def _translate_node(self, node: ir.Node) -> Sequence[Value]:
+    def _translate_nodes(self, graph: ir.Graph, unnamed: set[ir.Value]) -> None:
+        for node in graph:
+            self.node, self.source = node, node_name(node)
+            with refusing(f"node {self.source!r} ({node.op_type})"):
+                results = self._translate_node(node)
+            for output, result in zip(node.outputs, results, strict=False):
+                if isinstance(result, Tensors):
+                    self._hold(result.items)
+                elif results.count(result) > 1:
+                    self._hold([result])
+                elif isinstance(result, Value) and output.name and output not in unnamed:
+                    result = self.name(result, output.name)
+                self.scope[output] = result
+
+    def _hold(self, operands: Sequence[Operand | None]) -> None:
+        """Naming a value replaces it, which must not happen once it is kept somewhere else."""
+        for operand in operands:
+            if isinstance(operand, Value):
+                self._unnamed.pop(operand, None)
+
+    def _translate_node(self, node: ir.Node) -> Sequence[Operand]:
         inputs = [None if value is None else self._read(value) for value in node.inputs]
+        self._hold(inputs)
         try:
             results = call_operator(self, node, inputs, self.opsets)
         except ShapeError as error:
             raise Error(f"{error}{_range_advice(inputs)}") from error
         for result in results:
-            _check_size(result.type)
+            if isinstance(result, Value):
+                _check_size(result.type)
         for output in node.outputs[len(results) :]:
             if output.uses() or output.is_graph_output():
                 raise Error(f"its output {output.name!r} is not supported")
         return results
 
-    def _read(self, value: ir.Value) -> Value:
+    def _read(self, value: ir.Value) -> Operand:
         if value not in self.scope:
             if value.const_value is None:
                 raise Error(f"nothing in the model defines {value.name!r}")
@@ -91,8 +115,8 @@ class Builder(SymbolicBuilder):
         return self.scope[value]
 
 
-def _range_advice(inputs: Sequence[Value | None]) -> str:
-    sizes = (as_index(size) for value in inputs if value for size in value.shape)
+def _range_advice(inputs: Sequence[Operand | None]) -> str:
+    sizes = (as_index(size) for x in inputs if isinstance(x, Value) for size in x.shape)
     names = sorted({repr(dim.value) for size in sizes for dim in size.variables})
     advice = f". It must hold for every value of {', '.join(names)}: narrow or fix that with --dim"
     return advice if names else ""

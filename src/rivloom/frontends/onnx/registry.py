@@ -4,6 +4,7 @@ An operator is a function of a builder, the node's inputs in order (None where o
 its attributes by keyword, in snake case. Its signature says what it supports:
 
 - An attribute that is not among its parameters is refused, as is a string outside a `Literal`.
+  A `**` parameter takes all the others that the specification gives the operator.
 - An input annotated `Ints`, `Dims` or `Floats` must be known at compile time, and arrives as a
   tuple. Such a parameter also receives the attribute that earlier opsets had in its place.
 
@@ -26,6 +27,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from rivloom.errors import Error
 from rivloom.expr import Expr, as_dim
+from rivloom.frontends.onnx.containers import Nothing, Operand, Tensors
 from rivloom.frontends.onnx.reader import read_tensor
 from rivloom.frontends.symbolic import SymbolicBuilder
 from rivloom.graph.ir import Value
@@ -33,7 +35,7 @@ from rivloom.graph.ir import Value
 Ints = tuple[int, ...]
 Dims = tuple[int | Expr, ...]
 Floats = tuple[float, ...]
-Translation = Callable[..., Value | Sequence[Value]]
+Translation = Callable[..., Operand | Sequence[Operand]]
 _Function = TypeVar("_Function", bound=Translation)
 
 
@@ -59,6 +61,10 @@ class Operator:
             name: get_args(hints[name])[0] if isinstance(hints[name], UnionType) else hints[name]
             for name in names
         }
+
+    @cached_property
+    def takes_any_attribute(self) -> bool:
+        return inspect.getfullargspec(self.function).varkw is not None
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
@@ -125,9 +131,9 @@ def require_operators(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
 def call_operator(
     builder: SymbolicBuilder,
     node: ir.Node,
-    inputs: Sequence[Value | None],
+    inputs: Sequence[Operand | None],
     opsets: Mapping[str, int],
-) -> Sequence[Value]:
+) -> Sequence[Operand]:
     """Translate `node`, and give as many of its results as the operator computes."""
     found = _find(node, opsets)
     assert found is not None
@@ -136,11 +142,11 @@ def call_operator(
     _check_attributes(schema, node)
     arguments: list[Any] = list(inputs)
     for at, (value, (name, kind)) in enumerate(zip(inputs, found.parameters.items(), strict=False)):
-        if value is not None and kind in (Ints, Dims, Floats):
+        if isinstance(value, Value) and kind in (Ints, Dims, Floats):
             arguments[at] = known_elements(builder, value, name, symbolic=kind == Dims)
     keywords = dict(_keyword(attribute, found) for attribute in node.attributes.values())
     results = found.function(builder, *arguments, **keywords)
-    return [results] if isinstance(results, Value) else results
+    return [results] if isinstance(results, Operand) else results
 
 
 def known_elements(
@@ -168,7 +174,7 @@ def _schema(name: str, opset: int, domain: str) -> onnx.defs.OpSchema:
     return onnx.defs.get_schema(name, opset, domain)
 
 
-def _check_inputs(schema: onnx.defs.OpSchema, inputs: Sequence[Value | None]) -> None:
+def _check_inputs(schema: onnx.defs.OpSchema, inputs: Sequence[Operand | None]) -> None:
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise Error(f"it cannot take {len(inputs)} input(s)")
     formals, bound = schema.inputs, dict[str, str]()
@@ -178,8 +184,13 @@ def _check_inputs(schema: onnx.defs.OpSchema, inputs: Sequence[Value | None]) ->
             if formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
                 raise Error(f"its input {formal.name!r} is missing")
             continue
+        if isinstance(value, Tensors | Nothing):
+            kind = "seq" if isinstance(value, Tensors) else "optional"
+            if not any(f"{kind}(" in allowed for allowed in formal.types):
+                raise Error(f"its input {formal.name!r} cannot be of type {kind}")
+            continue
         type = ir.DataType(np_dtype_to_tensor_dtype(value.dtype.numpy)).name.lower()
-        if f"tensor({type})" not in formal.types:
+        if {f"tensor({type})", f"optional(tensor({type}))"}.isdisjoint(formal.types):
             raise Error(f"its input {formal.name!r} cannot be of type {type} in this opset")
         if formal.is_homogeneous and bound.setdefault(formal.type_str, type) != type:
             raise Error(f"its inputs mix {bound[formal.type_str]} and {type}. Cast one of them.")
@@ -203,9 +214,9 @@ def _check_attributes(schema: onnx.defs.OpSchema, node: ir.Node) -> None:
 
 def _keyword(attribute: ir.Attr, found: Operator) -> tuple[str, Any]:
     name = re.sub("(?<=[a-z])(?=[A-Z])", "_", attribute.name).lower()
-    if name not in found.parameters:
+    if name not in found.parameters and not found.takes_any_attribute:
         raise Error(f"attribute {attribute.name!r} is not supported")
-    kind, value = found.parameters[name], attribute.value
+    kind, value = found.parameters.get(name), attribute.value
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise Error(
             f"attribute {attribute.name!r} is {value!r}, which is not supported. "

@@ -86,7 +86,9 @@ def dropout(
     *,
     seed: int = 0,
 ) -> tuple[Value, Value]:
-    if any(training_mode or ()):
+    if any(training_mode or ()) and (
+        ratio is None or any(known_elements(builder, ratio, "ratio", symbolic=False))
+    ):
         raise Error("it is in training mode. Export the model for inference.")
     kept = builder.scalar(1, BOOL if builder.opsets[""] >= 10 else x.dtype)
     return x, builder.broadcast(kept, x.shape)

@@ -1,40 +1,42 @@
-"""Control flow. A nested graph gets what it uses from outside as inputs of its own."""
+"""Control flow."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Expr,
-)
-from rivloom.expr.dtypes import BOOL, I64
-from rivloom.frontends.onnx.axes import (
-    one_each,
-)
+from rivloom.expr import Dim, as_dim, as_index, greatest, maximum
+from rivloom.expr.dtypes import BOOL, I32, I64
+from rivloom.frontends.onnx.axes import one_each, resolve_axis, slice_axis
+from rivloom.frontends.onnx.bodies import CountedLoop, captured_by, closed
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.registry import operator
+from rivloom.frontends.onnx.containers import Operand, as_tensor
+from rivloom.frontends.onnx.lookup import filled, move_axis, put, size_of, stack, take
+from rivloom.frontends.onnx.operators.arithmetic import convert
+from rivloom.frontends.onnx.registry import Ints, RunTimeValueError, known_elements, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
+
+_Step = Callable[[Builder, Sequence[Value]], Sequence[Value]]
+"""One round of a scan: from the states and the slices, to the states and the results."""
 
 
 @operator("If")
 def if_(
     builder: Builder, condition: Value, *, then_branch: ir.Graph, else_branch: ir.Graph
-) -> Sequence[Value]:
+) -> Sequence[Operand]:
     condition = builder.reshape(condition, ())
     if condition.data is not None:
         # The other branch need not even make sense for these shapes.
-        return builder.translate(then_branch if condition.data else else_branch, name_outputs=False)
-    captures = builder.captures(then_branch, else_branch)
+        return builder.inline(then_branch if condition.data else else_branch, ())
     bodies = []
     for branch in (then_branch, else_branch):
-        inner = Builder(builder.opsets)
-        passed = inner.capture(builder, captures)
+        inner = builder.nested()
         bodies.append(inner.finish(inner.translate(branch)))
-    return builder.add(ops.If(*bodies), condition, *passed)
+    captured = captured_by(*bodies)
+    return builder.add(ops.If(*(closed(body, captured) for body in bodies)), condition, *captured)
 
 
 @operator("Loop")
@@ -42,33 +44,178 @@ def loop(
     builder: Builder,
     trip_count: Value | None = None,
     condition: Value | None = None,
-    *initial: Value,
+    *initial: Operand,
     body: ir.Graph,
-) -> Sequence[Value]:
-    """Carries whether to go on and the round's number, ahead of the model's own values."""
+) -> Sequence[Operand]:
+    """A loop is unrolled only if it must be: where it builds a sequence, changes a shape from round
+    to round, or needs the round's number at compile time."""
     if trip_count is None and condition is None:
         raise Error("it has neither a trip count nor a condition, so it would never end")
-    if len(body.outputs) > 1 + len(initial):
-        raise Error("scan outputs are not supported")
     one_each("body inputs", body.inputs, 2 + len(initial))
-    limit = builder.reshape(trip_count or builder.scalar(I64.limits[1], I64), ())
-    wanted = builder.reshape(condition or builder.scalar(1, BOOL), ())
-    zero = builder.scalar(0, I64)
-    carried = [builder.elementwise(_goes_on, wanted, zero, limit), zero, *initial]
+    count = builder.reshape(trip_count or builder.scalar(I64.limits[1], I64), ())
+    wanted = None if condition is None else builder.reshape(condition, ())
+    stacked = len(body.outputs) > 1 + len(initial)
+    rounds = _most_rounds(builder, count) if stacked else 0
+    try:
+        tensors = [as_tensor(each, "a value that a loop carries") for each in initial]
+        return _rolled(builder, count, wanted, tensors, body, rounds)
+    except Error as error:
+        if count.data is None or (wanted is not None and wanted.data is None):
+            deciding = builder.inputs_behind(count, wanted or count)
+            raise RunTimeValueError(str(error), deciding) from error
+        results = _unrolled(builder, int(count.data), wanted, initial, body)
+        if results is None:
+            raise
+        return results
 
-    inner = Builder(builder.opsets)
-    running, number, *state = (inner.input("", value.type) for value in carried)
-    inner.scope.update(zip(body.inputs, (number, running, *state), strict=True))
-    inner_limit = inner.input("", limit.type)
-    passed = inner.capture(builder, builder.captures(body))
-    again, *state = one_each("body outputs", inner.translate(body), 1 + len(initial))
-    inner.source = builder.source
+
+def _most_rounds(builder: Builder, count: Value) -> Dim:
+    (rounds,) = known_elements(builder, count, "trip_count", symbolic=True)
+    if greatest(rounds) > I32.limits[1]:
+        raise Error("its scan outputs have no bound. Export the loop with a trip count.")
+    return as_dim(maximum(rounds, 0))
+
+
+def _rolled(
+    builder: Builder,
+    count: Value,
+    wanted: Value | None,
+    initial: Sequence[Value],
+    body: ir.Graph,
+    rounds: Dim,
+) -> list[Value]:
+    loop = CountedLoop(builder, count, wanted)
+    inner, states = loop.body, [loop.carry(value) for value in initial]
+    inner.scope.update(zip(body.inputs, (loop.round, inner.scalar(1, BOOL), *states), strict=True))
+    again, *results = inner.translate(body)
     # Without a condition input the loop only counts, whatever the body says.
-    again = running if condition is None else inner.reshape(again, ())
-    number = inner.elementwise(lambda n: n + 1, number)
-    graph = inner.finish([inner.elementwise(_goes_on, again, number, inner_limit), number, *state])
-    return builder.add(ops.Loop(graph), *carried, limit, *passed)[2:]
+    conditions = [] if wanted is None else [wanted, inner.reshape(again, ())]
+    stacks = [_collect(builder, loop, result, rounds) for result in results[len(states) :]]
+    done, *finals = loop.finish([*results[: len(states)], *stacks], *conditions[1:])
+    if not stacks or all(each.data is not None and each.data for each in conditions):
+        return finals
+    first = builder.keep_first(finals[len(states)], convert(builder, done, I32))
+    kept = [slice_axis(builder, each, 0, first.shape[0], 0) for each in finals[len(states) :]]
+    return finals[: len(states)] + kept
 
 
-def _goes_on(wanted: Expr, number: Expr, limit: Expr) -> Expr:
-    return wanted & (number < limit)
+def _collect(builder: Builder, loop: CountedLoop, result: Value, rounds: Dim) -> Value:
+    """Carries a tensor with room for every round's `result`, and gives it with this round's."""
+    loop.body.source = builder.source
+    if any(
+        not as_index(extent).variables.isdisjoint(loop.body.measured) for extent in result.shape
+    ):
+        raise Error(f"a scan output, {result.type}, may change its size from round to round")
+    room = loop.carry(filled(builder, 0, result.dtype, (rounds, *result.shape)))
+    return put(loop.body, room, loop.round, result)
+
+
+def _unrolled(
+    builder: Builder, count: int, wanted: Value | None, states: Sequence[Operand], body: ir.Graph
+) -> list[Operand] | None:
+    """None if only the run can tell how many rounds there are."""
+    collected: list[list[Value]] = [[] for _ in body.outputs[1 + len(states) :]]
+    for number in range(count):
+        if wanted is not None and wanted.data is None:
+            return None
+        if wanted is not None and not wanted.data:
+            break
+        again, *results = builder.inline(
+            body, (builder.scalar(number, I64), builder.scalar(1, BOOL), *states)
+        )
+        wanted = wanted and as_tensor(again, "the condition")
+        for parts, result in zip(collected, results[len(states) :], strict=True):
+            parts.append(as_tensor(result, "a scan output"))
+        states = results[: len(states)]
+    return [*states, *(stack(builder, parts, 0) for parts in collected)] if all(collected) else None
+
+
+@operator("Scan", since=9)
+def scan(
+    builder: Builder,
+    *inputs: Value,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> list[Value]:
+    states = len(inputs) - num_scan_inputs
+    if not 0 <= states < len(inputs):
+        raise Error(f"{num_scan_inputs} of its {len(inputs)} inputs cannot be scanned")
+
+    def step(inner: Builder, values: Sequence[Value]) -> Sequence[Value]:
+        inner.scope.update(
+            zip(one_each("body inputs", body.inputs, len(values)), values, strict=True)
+        )
+        return inner.translate(body)
+
+    sequences = [
+        _directed(builder, move_axis(builder, x, axis, 0), backwards)
+        for x, axis, backwards in _scanned(inputs[states:], scan_input_axes, scan_input_directions)
+    ]
+    results = _scan(builder, step, inputs[:states], sequences)
+    return results[:states] + [
+        move_axis(builder, _directed(builder, y, backwards), 0, axis)
+        for y, axis, backwards in _scanned(
+            results[states:], scan_output_axes, scan_output_directions
+        )
+    ]
+
+
+@operator("Scan", since=8)
+def scan_of_batches(
+    builder: Builder,
+    sequence_lens: Value | None,
+    *inputs: Value,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    directions: Ints = (),
+) -> list[Value]:
+    """In opset 8 every tensor has a leading axis, with a scan of its own at each position."""
+    if sequence_lens is not None:
+        raise Error("its input 'sequence_lens' is not supported. Export with opset 9 or later.")
+
+    def step(inner: Builder, values: Sequence[Value]) -> Sequence[Value]:
+        return scan(
+            inner,
+            *values,
+            body=body,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
+
+    return _scan(builder, step, (), inputs)
+
+
+def _scanned(
+    tensors: Sequence[Value], axes: Ints, directions: Ints
+) -> list[tuple[Value, int, int]]:
+    """Each tensor with its axis, and whether it runs backwards."""
+    count = len(tensors)
+    chosen = one_each("axes", axes or [0] * count, count)
+    ways = one_each("directions", directions or [0] * count, count)
+    return [
+        (x, resolve_axis(axis, x.rank), way)
+        for x, axis, way in zip(tensors, chosen, ways, strict=True)
+    ]
+
+
+def _directed(builder: Builder, x: Value, backwards: int) -> Value:
+    return slice_axis(builder, x, 0, x.shape[0], x.shape[0] - 1, -1) if backwards else x
+
+
+def _scan(
+    builder: Builder, step: _Step, initial: Sequence[Value], sequences: Sequence[Value]
+) -> list[Value]:
+    if len(lengths := {x.shape[0] for x in sequences}) > 1:
+        raise Error(
+            f"its sequences differ in length: {' and '.join(str(x.type) for x in sequences)}"
+        )
+    (rounds,) = lengths
+    loop = CountedLoop(builder, size_of(builder, rounds))
+    states = [loop.carry(value) for value in initial]
+    results = step(loop.body, states + [take(loop.body, x, loop.round) for x in sequences])
+    stacks = [_collect(builder, loop, result, rounds) for result in results[len(states) :]]
+    return list(loop.finish([*results[: len(states)], *stacks])[1:])

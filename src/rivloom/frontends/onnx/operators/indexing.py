@@ -21,6 +21,7 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import BOOL
 from rivloom.frontends.onnx.axes import (
+    fixed,
     one_each,
     resolve_axes,
     resolve_axis,
@@ -153,6 +154,17 @@ def pad_by_attributes(
     builder: Builder, x: Value, *, pads: Ints, value: float = 0.0, mode: PadMode = "constant"
 ) -> Value:
     return pad(builder, x, pads, builder.scalar(value, x.dtype), mode=mode)
+
+
+@operator("CenterCropPad")
+def center_crop_pad(builder: Builder, x: Value, shape: Ints, *, axes: Ints | None = None) -> Value:
+    """An odd element is dropped from the end, or added there."""
+    changed = resolve_axes(axes, x.rank)
+    sizes = zip(changed, one_each("shape", shape, len(changed)), strict=True)
+    growth = [size - fixed(x.shape[axis], "a cropped or padded axis") for axis, size in sizes]
+    before = [amount // 2 if amount > 0 else -(-amount // 2) for amount in growth]
+    after = [amount - first for amount, first in zip(growth, before, strict=True)]
+    return pad(builder, x, (*before, *after), axes=tuple(changed))
 
 
 def _pad_with(builder: Builder, x: Value, before: Ints, after: Ints, fill: Value | None) -> Value:

@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time. Which elements are blended is worked out at compile time."""
+"""Resizing, one axis at a time. But for crops, the elements to blend are found at compile time."""
 
 from __future__ import annotations
 
@@ -14,9 +14,13 @@ from rivloom.errors import Error
 from rivloom.expr import (
     Array,
     Dim,
+    Expr,
     as_dim,
+    cast,
     greatest,
+    select,
 )
+from rivloom.expr.dtypes import BOOL
 from rivloom.frontends.onnx.axes import (
     along,
     fixed,
@@ -25,12 +29,21 @@ from rivloom.frontends.onnx.axes import (
     resolve_axes,
 )
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.interpolation import (
+    Mode,
+    ceiling_index,
+    clamped,
+    floor_index,
+    taps_at,
+    weighted,
+)
+from rivloom.frontends.onnx.lookup import component, number, positions, take, total_of
+from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Dims, Floats, Ints, operator
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
 
-Mode = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal[
     "half_pixel",
     "half_pixel_symmetric",
@@ -38,6 +51,7 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "align_corners",
     "asymmetric",
+    "tf_crop_and_resize",
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
@@ -48,6 +62,12 @@ _ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
+}
+_RUN_TIME_ROUNDINGS: dict[Rounding, Callable[[Expr], Expr]] = {
+    "round_prefer_floor": lambda position: ceiling_index(position - 0.5),
+    "round_prefer_ceil": lambda position: floor_index(position + 0.5),
+    "floor": floor_index,
+    "ceil": ceiling_index,
 }
 
 
@@ -97,7 +117,13 @@ def resize(
         stretches = _by_scales(x, resized, scales or ())
     options = cubic_coeff_a, bool(exclude_outside), bool(antialias)
     method = _Method(mode, coordinate_transformation_mode, nearest_mode, *options)
-    return _resample(builder, x, stretches, method)
+    if method.coordinates != "tf_crop_and_resize":
+        return _resample(builder, x, stretches, method)
+    if roi is None or roi.shape != (2 * len(resized),):
+        raise Error("its input 'roi' must hold a start and an end for each resized axis")
+    if antialias or exclude_outside:
+        raise Error("'antialias' and 'exclude_outside' are not supported with 'tf_crop_and_resize'")
+    return _crop(builder, x, widened(builder, roi), stretches, method, extrapolation_value)
 
 
 @operator("Resize", since=10)
@@ -148,6 +174,56 @@ def _resample(builder: Builder, x: Value, stretches: Sequence[_Stretch], method:
             raise Error(f"a resized axis has 1 to {_LONGEST_AXIS:,} elements, not {stretch.size}")
         x = (_nearest if method.mode == "nearest" else _blend)(builder, x, stretch, method)
     return x
+
+
+def _crop(
+    builder: Builder,
+    x: Value,
+    roi: Value,
+    stretches: Sequence[_Stretch],
+    method: _Method,
+    fill: float,
+) -> Value:
+    """The region is data, so positions and weights are worked out as the program runs."""
+    if method.mode != "nearest" and not x.dtype.is_float:
+        raise Error(f"mode {method.mode!r} is not supported for tensors of {x.dtype}")
+    y, inside = widened(builder, x), builder.scalar(1, BOOL)
+    for at, stretch in enumerate(stretches):
+        ends = [component(builder, roi, 0, at + offset) for offset in (0, len(stretches))]
+        last = cast(number(x.shape[stretch.axis] - 1), roi.dtype)
+        position = _crop_positions(builder, ends, last, stretch.size)
+        y = _sample_axis(builder, y, stretch.axis, position, method)
+        inside = builder.elementwise(
+            lambda so_far, a, last=last: so_far & (a >= 0) & (a <= last),
+            inside,
+            along(builder, position, stretch.axis, x.rank),
+        )
+    return convert(
+        builder, builder.elementwise(lambda m, a: select(m, a, fill), inside, y), x.dtype
+    )
+
+
+def _crop_positions(builder: Builder, ends: Sequence[Value], last: Expr, size: Dim) -> Value:
+    def position(start: Expr, end: Expr, at: Expr) -> Expr:
+        if fixed(size, "a cropped axis") == 1:
+            return (start + end) * 0.5 * last
+        steps = cast(number(size - 1), last.dtype)
+        return start * last + cast(at, last.dtype) * (end - start) * last / steps
+
+    return builder.elementwise(position, *ends, positions(builder, size))
+
+
+def _sample_axis(builder: Builder, x: Value, axis: int, position: Value, method: _Method) -> Value:
+    extent = x.shape[axis]
+    if method.mode == "nearest":
+        rounded = _RUN_TIME_ROUNDINGS[method.rounding]
+        indices = builder.elementwise(lambda at: clamped(rounded(at), number(extent)), position)
+        return take(builder, x, indices, axis)
+    taps = taps_at(builder, position, extent, method.mode, clamped, method.cubic_coefficient)
+    weights = builder.reshape(taps.weights, taps.weights.shape + (1,) * (x.rank - axis - 1))
+    neighbours = take(builder, x, taps.indices, axis)
+    terms = builder.elementwise(weighted, neighbours, convert(builder, weights, x.dtype))
+    return total_of(builder, "add", terms, [axis])
 
 
 def _positions(extent: int, size: int, scale: float, coordinates: Coordinates) -> Array:

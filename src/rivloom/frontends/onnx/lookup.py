@@ -1,0 +1,132 @@
+"""Reading and writing a tensor at positions that the data gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rivloom.expr import Dim, DType, Expr, as_index, cast, greatest, product, select
+from rivloom.expr.dtypes import I32, I64
+from rivloom.frontends.onnx.axes import along, slice_axis
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.graph import ops
+from rivloom.graph.ir import Value
+from rivloom.graph.views import strides_of
+
+
+def number(extent: Dim, dtype: DType = I32) -> Expr:
+    """A size, as an operand of arithmetic on elements."""
+    return cast(as_index(extent), dtype)
+
+
+def size_of(builder: Builder, extent: Dim) -> Value:
+    """A size, as a scalar tensor."""
+    return builder.generate(lambda: number(extent), ())
+
+
+def filled(builder: Builder, value: float, dtype: DType, shape: Sequence[Dim]) -> Value:
+    return builder.broadcast(builder.scalar(value, dtype), shape)
+
+
+def positions(builder: Builder, extent: Dim, axis: int = 0, rank: int = 1) -> Value:
+    """0, 1, 2, ..., shaped to broadcast along `axis` of a tensor of `rank` axes."""
+    return along(builder, builder.generate(number, [extent]), axis, rank)
+
+
+def grid_of(builder: Builder, shape: Sequence[Dim]) -> list[Value]:
+    """The positions along each axis of `shape`."""
+    return [positions(builder, extent, axis, len(shape)) for axis, extent in enumerate(shape)]
+
+
+def component(builder: Builder, x: Value, axis: int, position: int) -> Value:
+    """One slice, without the axis."""
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    return builder.reshape(slice_axis(builder, x, axis, 1, position), shape)
+
+
+def with_axis(builder: Builder, x: Value, axis: int) -> Value:
+    """`x` with a new axis of one element."""
+    return builder.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def move_axis(builder: Builder, x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    return builder.transpose(x, order)
+
+
+def stack(builder: Builder, parts: Sequence[Value], axis: int) -> Value:
+    slices = [with_axis(builder, part, axis) for part in parts]
+    return builder.apply(ops.Concat(axis), *slices) if len(slices) > 1 else slices[0]
+
+
+def total_of(builder: Builder, combine: str, x: Value, axes: Sequence[int]) -> Value:
+    """A reduction that drops its axes."""
+    kept = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
+    return builder.reshape(builder.reduce(combine, x, axes), kept)
+
+
+def take(builder: Builder, x: Value, indices: Value, axis: int = 0) -> Value:
+    return builder.apply(ops.Gather(axis), x, indices)
+
+
+def put(builder: Builder, x: Value, index: Value, row: Value) -> Value:
+    """`x` with one slice of its first axis replaced."""
+    return builder.apply(
+        ops.Scatter(), x, builder.reshape(index, [1]), with_axis(builder, row, axis=0)
+    )
+
+
+def flat_index(builder: Builder, subscripts: Sequence[Value], extents: Sequence[Dim]) -> Value:
+    """The row-major offsets of `subscripts`, which broadcast against each other.
+
+    Each subscript looks its share up in a table. That counts negative ones from the end, and stops
+    the program at one that is outside its own axis, even if the sum would be inside the tensor.
+    """
+    if len(subscripts) == 1:
+        return subscripts[0]
+    dtype = I32 if greatest(product(extents)) <= I32.limits[1] else I64
+    total = builder.scalar(0, dtype)
+    strides = strides_of(tuple(extents))
+    for subscript, extent, stride in zip(subscripts, extents, strides, strict=True):
+        shares = builder.generate(lambda at, step=stride: cast(at * step, dtype), [extent])
+        total = builder.elementwise(lambda a, b: a + b, total, take(builder, shares, subscript))
+    return total
+
+
+def rows_of(builder: Builder, x: Value, axes: int) -> Value:
+    """`x` with its first `axes` axes as one."""
+    return builder.reshape(x, (product(x.shape[:axes]), *x.shape[axes:]))
+
+
+def take_at(builder: Builder, x: Value, subscripts: Sequence[Value]) -> Value:
+    """NumPy's `x[subscripts]`."""
+    axes = len(subscripts)
+    return take(builder, rows_of(builder, x, axes), flat_index(builder, subscripts, x.shape[:axes]))
+
+
+def take_along(builder: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take_along_axis`."""
+    subscripts = grid_of(builder, indices.shape)
+    subscripts[axis] = indices
+    return take_at(builder, x, subscripts)
+
+
+def first_true(builder: Builder, mask: Value, axis: int) -> Value:
+    """The first position along `axis` where `mask` holds, or the axis's size. The axis remains."""
+    extent = mask.shape[axis]
+    at = positions(builder, extent, axis, mask.rank)
+    candidates = builder.elementwise(lambda m, i: select(m, i, number(extent)), mask, at)
+    return builder.reduce("min", candidates, [axis])
+
+
+def true_positions(builder: Builder, mask: Value) -> Value:
+    """Where a vector of booleans holds, in order. Their number is a computed dimension."""
+    (extent,) = mask.shape
+    ones = builder.elementwise(lambda m: cast(m, I32), mask)
+    so_far = builder.apply(ops.Scan("add", 0), ones)
+    # The others all go to one spare place at the end.
+    places = builder.elementwise(lambda m, n: select(m, n - 1, number(extent)), mask, so_far)
+    room = filled(builder, 0, I32, [extent + 1])
+    packed = builder.apply(ops.Scatter(), room, places, positions(builder, extent))
+    count = total_of(builder, "add", ones, [0])
+    return builder.keep_first(slice_axis(builder, packed, 0, extent, 0), count)

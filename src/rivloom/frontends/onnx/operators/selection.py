@@ -1,0 +1,124 @@
+"""Operators that choose elements by their values. But for TopK, the data decides how many."""
+
+from __future__ import annotations
+
+from rivloom.errors import Error
+from rivloom.expr import Expr, binary, cast, equal, greatest, least, maximum, product, select
+from rivloom.expr.dtypes import BOOL, I32, I64
+from rivloom.frontends.onnx.axes import one_each, remap_axis, resolve_axis
+from rivloom.frontends.onnx.bodies import CountedLoop
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.lookup import (
+    filled,
+    move_axis,
+    number,
+    positions,
+    size_of,
+    stack,
+    take,
+    take_along,
+    total_of,
+    true_positions,
+)
+from rivloom.frontends.onnx.operators.arithmetic import convert, widened
+from rivloom.frontends.onnx.registry import Dims, operator
+from rivloom.graph import ops
+from rivloom.graph.ir import Value
+from rivloom.graph.views import strides_of
+
+
+@operator("TopK", since=10)
+def top_k(
+    builder: Builder, x: Value, k: Dims, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    axis, (count,) = resolve_axis(axis, x.rank), one_each("k", k, 1)
+    if greatest(count) < 0 or least(count - x.shape[axis]) > 0:
+        raise Error(f"axis {axis} of {x.type} has no top {count}")
+    order = builder.apply(ops.Sort(axis, descending=bool(largest)), widened(builder, x))
+    # A gather, unlike a slice, checks at run time that the axis is long enough.
+    best = take(builder, order, positions(builder, count), axis)
+    return take_along(builder, x, best, axis), convert(builder, best, I64)
+
+
+@operator("TopK")
+def top_k_by_attribute(
+    builder: Builder, x: Value, *, k: int, axis: int = -1
+) -> tuple[Value, Value]:
+    return top_k(builder, x, (k,), axis=axis)
+
+
+@operator("NonZero")
+def non_zero(builder: Builder, x: Value) -> Value:
+    mask = builder.elementwise(lambda a: cast(a, BOOL), widened(builder, x))
+    offsets = true_positions(builder, builder.reshape(mask, [x.type.size]))
+    if not x.rank or not greatest(x.type.size):
+        return filled(builder, 0, I64, (x.rank, *offsets.shape))
+    subscripts = [
+        builder.elementwise(
+            lambda at, step=stride, size=extent: binary("rem", at / number(step), number(size)),
+            offsets,
+        )
+        for stride, extent in zip(strides_of(x.shape), x.shape, strict=True)
+    ]
+    return convert(builder, stack(builder, subscripts, 0), I64)
+
+
+@operator("Compress")
+def compress(builder: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    if condition.rank != 1:
+        raise Error(f"the condition {condition.type} is not a vector")
+    x, axis = _slices(builder, x, axis)
+    return take(builder, x, true_positions(builder, condition), axis)
+
+
+@operator("Unique")
+def unique(builder: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    x, axis = _slices(builder, x, axis)
+    count, moved = x.shape[axis], move_axis(builder, widened(builder, x), axis, 0)
+    rows = builder.reshape(moved, (count, product(moved.shape[1:])))
+    at, zeros = positions(builder, count), filled(builder, 0, I32, [count])
+    order = _lexical_order(builder, rows)
+    starts = _differs_from_previous(builder, take(builder, rows, order))
+    # The sort is stable, so each run of equal rows starts with their first occurrence.
+    marks = builder.elementwise(lambda start, i: select(start, i, 0), starts, at)
+    run_leaders = take(builder, order, builder.apply(ops.Scan("max", 0), marks))
+    leaders = builder.apply(ops.Scatter(), zeros, order, run_leaders)
+    if sorted:
+        firsts = take(builder, order, true_positions(builder, starts))
+    else:
+        firsts = true_positions(builder, builder.elementwise(equal, leaders, at))
+    ranks = builder.apply(ops.Scatter(), zeros, firsts, positions(builder, firsts.shape[0]))
+    inverse = take(builder, ranks, leaders)
+    tallies = builder.apply(ops.Scatter("add"), zeros, leaders, filled(builder, 1, I32, [count]))
+    numbers = (firsts, inverse, take(builder, tallies, firsts))
+    return [take(builder, x, firsts, axis), *(convert(builder, each, I64) for each in numbers)]
+
+
+def _slices(builder: Builder, x: Value, axis: int | None) -> tuple[Value, int]:
+    """Without an axis, the choice is among all the elements."""
+    if axis is None:
+        return builder.reshape(x, [x.type.size]), 0
+    return x, resolve_axis(axis, x.rank)
+
+
+def _lexical_order(builder: Builder, rows: Value) -> Value:
+    """A stable sort by each column in turn, from the last."""
+    count, width = rows.shape
+    if width == 1:
+        return builder.apply(ops.Sort(0), builder.reshape(rows, [count]))
+    loop = CountedLoop(builder, size_of(builder, width))
+    body, order = loop.body, loop.carry(positions(builder, count))
+    column = take(body, rows, body.elementwise(lambda n: -1 - n, loop.round), axis=1)
+    return loop.finish([take(body, order, body.apply(ops.Sort(0), take(body, column, order)))])[1]
+
+
+def _differs_from_previous(builder: Builder, rows: Value) -> Value:
+    """The first row does. One NaN counts as equal to another."""
+
+    def differ(a: Expr, b: Expr) -> Expr:
+        return cast(~equal(a, b) & (equal(a, a) | equal(b, b)), I32)
+
+    previous = remap_axis(builder, rows, 0, rows.shape[0], lambda at: maximum(at - 1, 0))
+    changes = total_of(builder, "max", builder.elementwise(differ, rows, previous), [1])
+    at = positions(builder, rows.shape[0])
+    return builder.elementwise(lambda change, i: (change > 0) | equal(i, 0), changes, at)
