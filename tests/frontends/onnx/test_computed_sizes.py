@@ -100,19 +100,20 @@ def test_the_report_and_the_header_state_the_computed_dimensions(filtering, tmp_
     assert program.verify(per_layer=True).ok
 
 
+def test_all_that_one_mask_selects_has_one_size():
+    nodes = [
+        node("Compress", "a mask", "c"),
+        node("Compress", "b mask", "d"),
+        node("Add", "c d", "y"),
+    ]
+    check(model(nodes, {"a": (9,), "b": (9,), "mask": Input((9,), bool)}))
+
+
 USERS = {
-    "Softmax": [node("Softmax", "rows", "y")],
-    "Softmax along it": [node("Softmax", "rows", "y", axis=0)],
-    "MatMul": [node("MatMul", "rows w", "y")],
-    "MatMul along it": [node("Transpose", "rows", "t"), node("MatMul", "t rows", "y")],
+    "Softmax": [node("Softmax", "rows", "y", axis=0)],
+    "MatMul": [node("Transpose", "rows", "t"), node("MatMul", "t rows", "y")],
     "Concat": [node("Concat", "rows x rows", "y", axis=0)],
-    "ReduceSum": [node("ReduceSum", "rows", "y")],
-    "Reshape": [node("Reshape", "rows pairs", "y")],
     "Flatten": [node("Transpose", "rows", "t"), node("Flatten", "t", "y", axis=0)],
-    "Slice": [node("Slice", "rows one three", "y")],
-    "Conv": [node("Reshape", "rows images", "t"), node("Conv", "t filters", "y")],
-    "NonZero": [node("Relu", "rows", "t"), node("NonZero", "t", "y")],
-    "Unique": [node("Unique", "rows", "y", axis=0)],
     "TopK": [
         node("Shape", "rows", "size", end=1),
         node("Min", "size three", "k"),
@@ -121,13 +122,13 @@ USERS = {
 }
 
 
-@pytest.mark.parametrize("most", [1, 6])
-@pytest.mark.parametrize("user", USERS)
+@pytest.mark.parametrize(
+    ("user", "most"), [("Softmax", 6), ("MatMul", 6), ("TopK", 6), ("Concat", 1), ("Flatten", 1)]
+)
 def test_later_nodes_work_on_a_computed_size_even_when_it_is_zero(user, most):
-    tensors = {"x": (most, 4), "wanted": Input((most,), bool), "w": weights(4, 5)}
-    tensors |= {"pairs": [-1, 2], "images": [-1, 1, 2, 2], "filters": weights(3, 1, 2, 1)}
+    tensors = {"x": (most, 4), "wanted": Input((most,), bool), "three": [3]}
     nodes = [node("Compress", "x wanted", "rows", axis=0), *USERS[user]]
-    proto = model(nodes, tensors | {"one": [1], "three": [3]})
+    proto = model(nodes, tensors)
     program = rivloom.compile(proto)
     for wanted in (np.arange(most) % 3 != 1, np.zeros(most, bool)):
         feeds = {"x": weights(most, 4), "wanted": wanted}

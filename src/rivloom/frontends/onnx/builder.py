@@ -20,8 +20,6 @@ from rivloom.graph.passes.dead_code import remove_dead_code
 
 _MOST_ELEMENTS = 1 << 40
 """Far more than any memory holds, and few enough that index arithmetic cannot overflow."""
-_MOST_INLINED = 4096
-"""Bodies in one model. It bounds the unrolling of loops, however they are nested."""
 
 
 class Builder(SymbolicBuilder):
@@ -34,7 +32,10 @@ class Builder(SymbolicBuilder):
         super().__init__(outer)
         self.opsets = opsets
         self.scope: ChainMap[ir.Value, Operand] = outer.scope.new_child() if outer else ChainMap()
-        self._inlined: Iterator[int] = outer._inlined if outer else count()
+        self.selections: dict[Value, Value] = {}
+        """Where each mask holds, so that all that one mask selects has one computed size."""
+        self.unrolled: Iterator[int] = outer.unrolled if outer else count(1)
+        """Counts the rounds of loops that were unrolled, over the whole model."""
         self._measures: Iterator[int] = outer._measures if outer else count()
 
     def nested(self) -> Builder:
@@ -50,8 +51,6 @@ class Builder(SymbolicBuilder):
 
     def inline(self, graph: ir.Graph, arguments: Sequence[Operand]) -> list[Operand]:
         """Append a body in place of the current node, which is left to name the outputs."""
-        if next(self._inlined) >= _MOST_INLINED:
-            raise Error(f"it needs more than the limit of {_MOST_INLINED:,} unrolled bodies")
         node, source = self.node, self.source
         self.scope.update(zip(graph.inputs, arguments, strict=True))
         self._translate_nodes(graph, unnamed=set(graph.outputs))

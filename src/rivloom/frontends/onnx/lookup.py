@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rivloom.expr import Dim, DType, Expr, as_index, cast, greatest, product, select
-from rivloom.expr.dtypes import I32, I64
+from rivloom.expr.dtypes import BOOL, I32, I64
 from rivloom.frontends.onnx.axes import along, slice_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.graph import ops
@@ -119,8 +119,15 @@ def first_true(builder: Builder, mask: Value, axis: int) -> Value:
     return builder.reduce("min", candidates, [axis])
 
 
-def true_positions(builder: Builder, mask: Value) -> Value:
-    """Where a vector of booleans holds, in order. Their number is a computed dimension."""
+def true_positions(builder: Builder, x: Value) -> Value:
+    """The row-major offsets of the elements that are not zero. Their number is a computed size."""
+    if x not in builder.selections:
+        mask = builder.elementwise(lambda a: cast(a, BOOL), builder.reshape(x, [x.type.size]))
+        builder.selections[x] = _packed_positions(builder, mask)
+    return builder.selections[x]
+
+
+def _packed_positions(builder: Builder, mask: Value) -> Value:
     (extent,) = mask.shape
     ones = builder.elementwise(lambda m: cast(m, I32), mask)
     so_far = builder.apply(ops.Scan("add", 0), ones)

@@ -22,7 +22,7 @@ from rivloom.frontends.onnx.reader import declared_shape, element_type, read_mod
 from rivloom.frontends.onnx.registry import attribute_problems, is_supported, node_name
 from rivloom.frontends.survey import Obstacle, Survey, merged
 from rivloom.graph.builder import constant
-from rivloom.graph.ir import Model, ShapeError, TensorType
+from rivloom.graph.ir import Model, ShapeError, TensorType, Value
 from rivloom.options import Bindings
 
 _GUESSED_SIZE = 64
@@ -121,7 +121,7 @@ class _Surveyor:
         translated = self._builder.scope.get(value)
         if translated is None:
             return value.const_value is not None
-        return self._builder.elements(translated) is not None
+        return isinstance(translated, Value) and self._builder.elements(translated) is not None
 
     def _evident_obstacles(self, node: ir.Node) -> list[Obstacle]:
         """Those that do not depend on its inputs."""
@@ -147,11 +147,11 @@ class _Surveyor:
 
     def _translated_part(self, bound: BoundInputs) -> Model | None:
         results = {
-            output.name or "": self._builder.scope[output]
+            output.name or "": result
             for node in self._model.graph
             if node in self._translated
             for output in node.outputs
-            if output in self._builder.scope
+            if isinstance(result := self._builder.scope.get(output), Value)
             if output.is_graph_output() or not self._translated.issuperset(output.consumers())
         }
         if not results:

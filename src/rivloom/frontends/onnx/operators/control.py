@@ -19,6 +19,8 @@ from rivloom.frontends.onnx.registry import Ints, RunTimeValueError, known_eleme
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
+_MOST_UNROLLED = 4096
+
 _Step = Callable[[Builder, Sequence[Value]], Sequence[Value]]
 """One round of a scan: from the states and the slices, to the states and the results."""
 
@@ -120,6 +122,8 @@ def _unrolled(
             return None
         if wanted is not None and not wanted.data:
             break
+        if next(builder.unrolled) > _MOST_UNROLLED:
+            raise Error(f"it must be unrolled, and passes the limit of {_MOST_UNROLLED:,} rounds")
         again, *results = builder.inline(
             body, (builder.scalar(number, I64), builder.scalar(1, BOOL), *states)
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rivloom.errors import Error
 from rivloom.expr import Expr, binary, cast, equal, greatest, least, maximum, product, select
-from rivloom.expr.dtypes import BOOL, I32, I64
+from rivloom.expr.dtypes import I32, I64
 from rivloom.frontends.onnx.axes import one_each, remap_axis, resolve_axis
 from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
@@ -49,8 +49,7 @@ def top_k_by_attribute(
 
 @operator("NonZero")
 def non_zero(builder: Builder, x: Value) -> Value:
-    mask = builder.elementwise(lambda a: cast(a, BOOL), widened(builder, x))
-    offsets = true_positions(builder, builder.reshape(mask, [x.type.size]))
+    offsets = true_positions(builder, x)
     if not x.rank or not greatest(x.type.size):
         return filled(builder, 0, I64, (x.rank, *offsets.shape))
     subscripts = [
