@@ -23,11 +23,12 @@ from rivloom.graph.passes.fold_padding import fold_padding
 from rivloom.graph.passes.fuse import fuse
 from rivloom.graph.passes.layout import Layouts, choose_layouts
 from rivloom.graph.passes.narrow_types import replace_narrow_types
+from rivloom.graph.passes.recover_norms import recover_norms
 from rivloom.graph.passes.separate_outputs import separate_outputs
 from rivloom.graph.printer import format_graph
 from rivloom.graph.rewrite import in_every_body
 from rivloom.graph.verify import verify_graph
-from rivloom.kernels.softmax import has_softmax_kernel
+from rivloom.kernels.rowwise import has_rowwise_kernel
 from rivloom.loops import ir
 from rivloom.loops.printer import format_module
 from rivloom.planning import Planned, plan_model, port_bytes, require_ram
@@ -46,7 +47,8 @@ def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Gr
         "dead-code": everywhere(remove_dead_code),
         "fold-padding": everywhere(fold_padding),
         "fold-batch-norm": everywhere(fold_batch_norm),
-        "expand-composites": everywhere(expand_composites, keep=has_softmax_kernel),
+        "recover-norms": everywhere(recover_norms),
+        "expand-composites": everywhere(expand_composites, keep=has_rowwise_kernel),
         "narrow-types": partial(replace_narrow_types, narrow=narrow),
         "separate-outputs": everywhere(separate_outputs),
         "layout": everywhere(choose_layouts, layouts=layouts),

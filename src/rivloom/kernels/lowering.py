@@ -42,13 +42,13 @@ from rivloom.kernels.kernel import (
     Solution,
     Tensor,
 )
-from rivloom.kernels.softmax import softmax_kernel
+from rivloom.kernels.rowwise import rowwise_kernel
 from rivloom.kernels.weights import WeightPool
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
 from rivloom.progress import Advance, task
 
-KERNELS = (gemm_kernel, channelwise_kernel, softmax_kernel, indexed_kernel)
+KERNELS = (gemm_kernel, channelwise_kernel, rowwise_kernel, indexed_kernel)
 """Tried in order. Each gives None for what it does not suit. The general kernel takes the rest."""
 
 
