@@ -1,4 +1,4 @@
-"""Fits the polynomials of `rivloom.expr.math` and prints them, lowest power first."""
+"""Fits the polynomials of `rivloom.expr` and prints them, lowest power first."""
 
 import math
 
@@ -54,6 +54,12 @@ def main():
     )
     fit("_RECIPROCAL", lambda e: -1 / (1 + e), lambda e: e * (1 + e), 0, 1, 3)
     fit("_LOG_ERFC", lambda a: np.log(erfc(a)) / a, lambda a: a * erfc(a) / erf(a), 1e-6, 4, 9)
+    # These three are in the square of the argument.
+    octant, sqrt = (math.pi / 4) ** 2, np.sqrt
+    fit("_SIN", lambda s: (np.sin(sqrt(s)) / sqrt(s) - 1) / s, lambda s: s, 1e-6, octant, 3)
+    fit("_COS", lambda s: (np.cos(sqrt(s)) - 1) / s, lambda s: s / np.cos(sqrt(s)), 1e-6, octant, 4)
+    slope = math.tan(math.pi / 8) ** 2
+    fit("_ATAN", lambda s: (np.arctan(sqrt(s)) / sqrt(s) - 1) / s, lambda s: s, 1e-6, slope, 4)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,9 @@ EXACT = {
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    **{name: getattr(np, name) for name in ("expm1", "log1p", "sin", "cos", "tan", "sinh", "cosh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
+    **{f"a{name}h": getattr(np, f"arc{name}h") for name in ("sin", "cos", "tan")},
 }
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -82,6 +85,25 @@ def test_nested_functions_all_expand():
     assert evaluate(result, {x: np.float32(0)}) == pytest.approx(0.6)
 
 
-def test_double_precision_is_refused():
-    with pytest.raises(Error, match="exp of f64"):
-        expand_functions(unary("exp", var("x", F64)))
+@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"erf"}))
+def test_double_precision_is_within_four_ulp(name):
+    rng = np.random.default_rng(0)
+    anywhere = rng.integers(0, 1 << 64, 10_000, np.uint64).view(np.float64)
+    ordinary = [rng.uniform(-bound, bound, 10_000) for bound in (1, 5, 750)]
+    special = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 709.7, 710.4, 5e-324]
+    x = np.concatenate([anywhere, *ordinary, special, np.arange(1000) * math.pi / 2])
+    exact = EXACT[name](x.astype(np.longdouble))
+    rounded, actual = exact.astype(np.float64), expanded(name, x, F64)
+    finite = np.isfinite(rounded)
+    assert (np.abs(actual - exact) / np.spacing(np.abs(rounded)))[finite].max() <= 4
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+
+
+def test_the_sine_is_accurate_beside_its_zeros():
+    x = np.float32(np.arange(1, 200_000) * math.pi)
+    np.testing.assert_allclose(expanded("sin", x), np.sin(x.astype(np.float64)), 2.0**-22)
+
+
+def test_erf_in_double_precision_is_refused():
+    with pytest.raises(Error, match="erf of f64"):
+        expand_functions(unary("erf", var("x", F64)))

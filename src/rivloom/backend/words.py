@@ -11,7 +11,7 @@ from operator import mul
 
 from rivloom.expr import LANE, DType, Expr, binary, cast, const, least, linear_in, select, var
 from rivloom.expr.build import rebuild
-from rivloom.expr.dtypes import BOOL, F64, INDEX, U8, integer
+from rivloom.expr.dtypes import BOOL, INDEX, U8, integer
 from rivloom.expr.index import terms_of
 from rivloom.expr.math import FUNCTIONS, expand_functions
 from rivloom.expr.node import load, node
@@ -47,8 +47,8 @@ class WordLowering:
             return cast(access, BOOL) if value.dtype is BOOL else access
         if value.dtype is INDEX:
             return self.index(value)
-        if value.op in FUNCTIONS and value.dtype is not F64:  # their expansions are for f32
-            return expand_functions(node(value.op, value.dtype, (self._lower(value.args[0]),)))
+        if value.op in FUNCTIONS:
+            return self._lower(expand_functions(value))
         args = tuple(map(self._lower, value.args))
         if value.op == "mulh":  # as descriptions state it
             wide = integer(2 * value.dtype.bits, value.dtype.is_signed)

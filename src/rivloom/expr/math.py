@@ -1,19 +1,20 @@
 """Elementary functions, each with its exact meaning and an expansion into plain arithmetic.
 
 An expansion is within 4 ulp wherever the result is a normal number, and treats infinities and NaN
-as the reference does. A subnormal result may become zero. None of them divides, since a vector
-division costs as much as a whole expansion.
+as the reference does. A subnormal result may become zero. Those that activations use do not divide
+in f32, since a vector division costs as much as a whole expansion.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from rivloom.errors import Error
+from rivloom.expr import double, hyperbolic, trigonometry
 from rivloom.expr.build import (
     binary,
     bitcast,
@@ -28,6 +29,14 @@ from rivloom.expr.build import (
 )
 from rivloom.expr.dtypes import F32, F64, I32, Array
 from rivloom.expr.node import Expr, const
+from rivloom.expr.series import (
+    FRACTION_BITS,
+    clamped,
+    magnitude_up_to,
+    polynomial,
+    power_of_two,
+    rounder,
+)
 
 # From tools/fit_polynomials.py, lowest power first.
 # fmt: off
@@ -46,28 +55,15 @@ _LOG_ERFC = (
 
 _LN2 = float(np.float32(math.log(2)))
 _LN2_REST = math.log(2) - _LN2
-_FRACTION_BITS = 23
-_ROUNDER = 1.5 * 2**_FRACTION_BITS + 127
-"""Adding this rounds to an integer, and leaves it as a biased exponent in the low bits."""
-
-
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = const(coefficients[-1], F32)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
-
-
-def _power_of_two(rounded: Expr) -> Expr:
-    """2**n, given `n + _ROUNDER`."""
-    return bitcast(bitcast(rounded, I32) << _FRACTION_BITS, F32)
+_FRACTION_BITS = FRACTION_BITS[F32]
+_ROUNDER = rounder(F32)
 
 
 def _exp_from(x: Expr, rounded: Expr) -> Expr:
     """exp(x) as 2**n * exp(x - n ln 2), given `n + _ROUNDER`."""
     n = rounded - _ROUNDER
     rest = fma(n, -_LN2_REST, fma(n, -_LN2, x))
-    result = _polynomial(rest, (1, *_EXP)) * _power_of_two(rounded)
+    result = polynomial(rest, (1, *_EXP)) * power_of_two(rounded)
     return select(x < -126.4 * _LN2, 0, result)
 
 
@@ -80,22 +76,16 @@ def _one_minus_exp(x: Expr) -> Expr:
     """1 - exp(x) for -80 < x <= 0, without cancellation near zero."""
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     rest = fma(rounded - _ROUNDER, -_LN2, x)
-    expm1 = fma(rest * rest, _polynomial(rest, _EXPM1), rest)
-    scale = _power_of_two(rounded)
+    expm1 = fma(rest * rest, polynomial(rest, _EXPM1), rest)
+    scale = power_of_two(rounded)
     return fma(-scale, expm1, 1 - scale)
 
 
 def _reciprocal_of_one_plus(x: Expr) -> Expr:
     """1 / (1 + x) for 0 <= x <= 1: an estimate, then one step that cubes its error."""
-    estimate = _polynomial(x, (1, *_RECIPROCAL))
+    estimate = polynomial(x, (1, *_RECIPROCAL))
     error = fma(-x, estimate, 1 - estimate)
     return fma(estimate, fma(error, error, error), estimate)
-
-
-def _magnitude_up_to(x: Expr, limit: float) -> Expr:
-    """Unlike `minimum`, this keeps a NaN."""
-    magnitude = unary("abs", x)
-    return select(magnitude > limit, limit, magnitude)
 
 
 def _log(x: Expr) -> Expr:
@@ -105,7 +95,7 @@ def _log(x: Expr) -> Expr:
     least = bitcast(const(math.sqrt(0.5), F32), I32)
     offset = select(x < 2.0**-126, normalized, bitcast(x, I32)) - least
     rest = bitcast((offset & (1 << _FRACTION_BITS) - 1) + least, F32) - 1
-    log1p = fma(rest * rest, _polynomial(rest, _LOG1P), rest)
+    log1p = fma(rest * rest, polynomial(rest, _LOG1P), rest)
     result = fma(cast(offset >> _FRACTION_BITS, F32), _LN2, log1p)
     # This line lies below the logarithm of every finite number, and is infinite when x is.
     result = maximum(result, fma(x, 2.0**-126, -128))
@@ -114,14 +104,14 @@ def _log(x: Expr) -> Expr:
 
 def _tanh(x: Expr) -> Expr:
     """(1 - e) / (1 + e), where e = exp(-2 |x|)."""
-    numerator = _one_minus_exp(_magnitude_up_to(x, 10) * -2)
+    numerator = _one_minus_exp(magnitude_up_to(x, 10) * -2)
     return binary("copysign", numerator * _reciprocal_of_one_plus(1 - numerator), x)
 
 
 def _erf(x: Expr) -> Expr:
     """1 - exp(log(erfc |x|)): that logarithm is smooth enough for a single polynomial."""
-    magnitude = _magnitude_up_to(x, 4)
-    return binary("copysign", _one_minus_exp(magnitude * _polynomial(magnitude, _LOG_ERFC)), x)
+    magnitude = magnitude_up_to(x, 4)
+    return binary("copysign", _one_minus_exp(magnitude * polynomial(magnitude, _LOG_ERFC)), x)
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -132,20 +122,57 @@ def _sigmoid(x: Expr) -> Expr:
     return select(x < 0, power * reciprocal, reciprocal)
 
 
+def _expm1(x: Expr) -> Expr:
+    """Half the result is built first, since 2**n itself may overflow."""
+    bounded = clamped(x, -20, 89)
+    rounded = fma(bounded, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    rest = fma(n, -_LN2_REST, fma(n, -_LN2, bounded))
+    excess, half = fma(rest * rest, polynomial(rest, _EXPM1), rest), power_of_two(rounded - 1)
+    return binary("copysign", fma(half, excess, half - 0.5) * 2, x)
+
+
+def _log1p(x: Expr) -> Expr:
+    """log(1 + x), corrected for what that sum rounded away."""
+    total = x + 1
+    logarithm = unary("log", total)
+    corrected = logarithm + (x - (total - 1)) / total
+    return binary("copysign", select(unary("abs", logarithm) < math.inf, corrected, logarithm), x)
+
+
 @dataclass(frozen=True)
 class Function:
     reference: Callable[[Array], Array]
     """The function over float64 arrays."""
     expand: Callable[[Expr], Expr]
-    """Its approximation over an f32 expression, free of branches and tables."""
+    """Its approximation over an f32 expression, free of branches and loads. It may use others."""
+    expand_double: Callable[[Expr], Expr] | None
+    """The same for f64."""
+
+
+def _for_both(reference: Callable[[Array], Array], expand: Callable[[Expr], Expr]) -> Function:
+    return Function(reference, expand, expand)
 
 
 FUNCTIONS: dict[str, Function] = {
-    "exp": Function(np.exp, _exp),
-    "log": Function(np.log, _log),
-    "tanh": Function(np.tanh, _tanh),
-    "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), _erf),
-    "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), _sigmoid),
+    "exp": Function(np.exp, _exp, double.exp),
+    "expm1": Function(np.expm1, _expm1, double.expm1),
+    "log": Function(np.log, _log, double.log),
+    "log1p": _for_both(np.log1p, _log1p),
+    "tanh": Function(np.tanh, _tanh, double.tanh),
+    "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), _erf, None),
+    "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), _sigmoid, double.sigmoid),
+    "sin": _for_both(np.sin, trigonometry.sin),
+    "cos": _for_both(np.cos, trigonometry.cos),
+    "tan": _for_both(np.tan, trigonometry.tan),
+    "asin": _for_both(np.arcsin, trigonometry.asin),
+    "acos": _for_both(np.arccos, trigonometry.acos),
+    "atan": _for_both(np.arctan, trigonometry.atan),
+    "sinh": _for_both(np.sinh, hyperbolic.sinh),
+    "cosh": _for_both(np.cosh, hyperbolic.cosh),
+    "asinh": _for_both(np.arcsinh, hyperbolic.asinh),
+    "acosh": _for_both(np.arccosh, hyperbolic.acosh),
+    "atanh": _for_both(np.arctanh, hyperbolic.atanh),
 }
 
 
@@ -155,8 +182,10 @@ def expand_functions(root: Expr) -> Expr:
     def expand(found: Expr) -> Expr | None:
         if found.op not in FUNCTIONS:
             return None
-        if found.dtype is F64:
+        function, wide = FUNCTIONS[found.op], F64 if found.dtype is F64 else F32
+        expansion = function.expand_double if wide is F64 else function.expand
+        if expansion is None:
             raise Error(f"{found.op} of f64 is not supported. Convert the model to f32.")
-        return cast(FUNCTIONS[found.op].expand(cast(found.args[0], F32)), found.dtype)
+        return cast(expand_functions(expansion(cast(found.args[0], wide))), found.dtype)
 
     return transform(root, expand)
