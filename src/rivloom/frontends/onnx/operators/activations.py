@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 from rivloom.errors import Error
@@ -18,9 +19,15 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import F32
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import operator
 from rivloom.graph.ir import Value
 from rivloom.graph.views import broadcast_shapes
+
+
+def _rounded_once(builder: Builder, function: Callable[[Expr], Expr], x: Value) -> Value:
+    """A function of several steps, which a narrow float takes in f32."""
+    return convert(builder, builder.elementwise(function, widened(builder, x)), x.dtype)
 
 
 @operator("Relu")
@@ -79,7 +86,7 @@ def tanh(builder: Builder, x: Value) -> Value:
 
 @operator("Swish")
 def swish(builder: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return builder.elementwise(lambda a: a * unary("sigmoid", a * alpha), x)
+    return _rounded_once(builder, lambda a: a * unary("sigmoid", a * alpha), x)
 
 
 def _ramp(x: Expr, alpha: float, beta: float) -> Expr:
@@ -97,33 +104,33 @@ def hard_swish(builder: Builder, x: Value) -> Value:
 
 
 def _exponential_unit(x: Expr, alpha: float, exponent: Expr) -> Expr:
-    return select(x < 0, fma(unary("exp", exponent), alpha, -alpha), x)
+    return select(x < 0, unary("expm1", exponent) * alpha, x)
 
 
 @operator("Elu")
 def elu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return builder.elementwise(lambda a: _exponential_unit(a, alpha, a), x)
+    return _rounded_once(builder, lambda a: _exponential_unit(a, alpha, a), x)
 
 
 @operator("Celu")
 def celu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return builder.elementwise(lambda a: _exponential_unit(a, alpha, a * (1 / alpha)), x)
+    return _rounded_once(builder, lambda a: _exponential_unit(a, alpha, a * (1 / alpha)), x)
 
 
 @operator("Selu", since=6)
 def selu(
     builder: Builder, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102
 ) -> Value:
-    return builder.elementwise(lambda a: _exponential_unit(a, alpha, a) * gamma, x)
+    return _rounded_once(builder, lambda a: _exponential_unit(a, alpha, a) * gamma, x)
 
 
 @operator("Gelu")
 def gelu(builder: Builder, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     if approximate == "none":
-        return builder.elementwise(lambda a: a * fma(unary("erf", a * 0.5**0.5), 0.5, 0.5), x)
+        return _rounded_once(builder, lambda a: a * fma(unary("erf", a * 0.5**0.5), 0.5, 0.5), x)
     slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-    return builder.elementwise(
-        lambda a: a * unary("sigmoid", a * fma(a * a, 0.044715 * slope, slope)), x
+    return _rounded_once(
+        builder, lambda a: a * unary("sigmoid", a * fma(a * a, 0.044715 * slope, slope)), x
     )
 
 
@@ -136,12 +143,12 @@ def _softplus(x: Expr) -> Expr:
 
 @operator("Softplus")
 def softplus(builder: Builder, x: Value) -> Value:
-    return builder.elementwise(_softplus, x)
+    return _rounded_once(builder, _softplus, x)
 
 
 @operator("Mish")
 def mish(builder: Builder, x: Value) -> Value:
-    return builder.elementwise(lambda a: a * unary("tanh", _softplus(a)), x)
+    return _rounded_once(builder, lambda a: a * unary("tanh", _softplus(a)), x)
 
 
 @operator("Softsign")

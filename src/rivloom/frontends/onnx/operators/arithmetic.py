@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal
 
 import ml_dtypes
 import numpy as np
 
-from rivloom.errors import Error
 from rivloom.expr import (
     DType,
     Expr,
@@ -38,7 +37,7 @@ def magnitude(x: Expr) -> Expr:
     return maximum(x, -x) if x.dtype.is_signed else x
 
 
-def _round(x: Expr) -> Expr:
+def round_to_even(x: Expr) -> Expr:
     """To the nearest integer, ties to even: a sum this large has no bits for a fraction."""
     whole = 2.0 ** ml_dtypes.finfo(x.dtype.numpy).nmant  # type: ignore[no-untyped-call]
     size = magnitude(x)
@@ -56,11 +55,15 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Reciprocal": lambda x: 1 / x,
     "Sqrt": lambda x: unary("sqrt", x),
     "Exp": lambda x: unary("exp", x),
-    "Log": lambda x: unary("log", x),
+    "Expm1": lambda x: unary("expm1", x),
+    "Log1p": lambda x: unary("log1p", x),
     "Erf": lambda x: unary("erf", x),
-    "Round": _round,
-    "Floor": lambda x: select(_round(x) > x, _round(x) - 1, _round(x)),
-    "Ceil": lambda x: select(_round(x) < x, _round(x) + 1, _round(x)),
+    **{name: partial(unary, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh")},
+    **{name: partial(unary, name.lower()) for name in ("Asin", "Acos", "Atan")},
+    **{name: partial(unary, name.lower()) for name in ("Asinh", "Acosh", "Atanh")},
+    "Round": round_to_even,
+    "Floor": lambda x: select(round_to_even(x) > x, round_to_even(x) - 1, round_to_even(x)),
+    "Ceil": lambda x: select(round_to_even(x) < x, round_to_even(x) + 1, round_to_even(x)),
     "IsNaN": lambda x: ~equal(x, x),
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -88,13 +91,27 @@ def formula(builder: Builder, *inputs: Value) -> Value:
     return builder.elementwise(_FORMULAS[builder.node.op_type], *inputs)
 
 
-@operator("Sum", "Mean", "Max", "Min")
-def variadic(builder: Builder, *inputs: Value) -> Value:
+@operator("Sum", "Mean")
+def total(builder: Builder, *inputs: Value) -> Value:
     """Two at a time. Fusion puts as many into one kernel as it can take."""
-    name = builder.node.op_type
-    combine = {"Max": maximum, "Min": minimum}.get(name, _FORMULAS["Add"])
-    total = reduce(lambda a, b: builder.elementwise(combine, a, b), inputs)
-    return builder.elementwise(lambda a: a * (1 / len(inputs)), total) if name == "Mean" else total
+    result = reduce(partial(builder.elementwise, _FORMULAS["Add"]), inputs)
+    if builder.node.op_type == "Sum":
+        return result
+    return builder.elementwise(lambda a: a * (1 / len(inputs)), result)
+
+
+@operator("Max", "Min")
+def extremum(builder: Builder, *inputs: Value) -> Value:
+    """A NaN spreads, except in a clamp against one number, which stays a single instruction."""
+
+    def choose(a: Expr, b: Expr) -> Expr:
+        result = binary(builder.node.op_type.lower(), a, b)
+        is_clamp = any(x.op == "const" and not math.isnan(x.value) for x in (a, b))
+        if is_clamp or not a.dtype.is_float:
+            return result
+        return select(equal(a, a) & equal(b, b), result, math.nan)
+
+    return reduce(partial(builder.elementwise, choose), inputs)
 
 
 @operator("IsInf")
@@ -109,19 +126,6 @@ def is_inf(
     return builder.elementwise(test, x)
 
 
-@operator("Mod")
-def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    if a.dtype.is_float:
-        raise Error("the remainder of floats is not supported")
-
-    def remainder(dividend: Expr, divisor: Expr) -> Expr:
-        rest = binary("rem", dividend, divisor)
-        differs = ~equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
-        return rest if fmod else select(differs, rest + divisor, rest)
-
-    return builder.elementwise(remainder, a, b)
-
-
 @operator("Pow")
 def pow_(builder: Builder, base: Value, exponent: Value) -> Value:
     if not base.dtype.is_float:
@@ -130,17 +134,17 @@ def pow_(builder: Builder, base: Value, exponent: Value) -> Value:
     folds = base.data is not None and exponent.data is not None
     wide = F64 if folds or base.dtype is F64 else F32
     return builder.elementwise(
-        lambda x, y: cast(_power(cast(x, wide), cast(y, wide)), base.dtype), base, exponent
+        lambda x, y: cast(power(cast(x, wide), cast(y, wide)), base.dtype), base, exponent
     )
 
 
-def _power(x: Expr, y: Expr) -> Expr:
+def power(x: Expr, y: Expr) -> Expr:
     if y.op == "const" and abs(y.value) in (0.5, *range(17)):
         factors = [unary("sqrt", x)] if abs(y.value) == 0.5 else [x] * int(abs(y.value))
         result = reduce(lambda a, b: a * b, factors) if factors else const(1, x.dtype)
         return 1 / result if y.value < 0 else result
     size = unary("exp", y * unary("log", magnitude(x)))
-    whole, even = equal(_round(y), y), equal(_round(y * 0.5) * 2, y)
+    whole, even = equal(round_to_even(y), y), equal(round_to_even(y * 0.5) * 2, y)
     signed = select(even, size, binary("copysign", size, x))
     result = select(whole, signed, select(x < 0, math.nan, size))
     return select(equal(y, 0) | equal(x, 1), 1, result)
@@ -158,8 +162,8 @@ def _power_of_integer(x: Expr, y: Expr) -> Expr:
     result = select((count < 0) & (magnitude(x) > 1), 0, result)
     if not y.dtype.is_float:
         return result
-    inexact = cast(_power(cast(x, F32), cast(y, F32)), x.dtype)
-    return select(equal(_round(y), y), result, inexact)
+    inexact = cast(power(cast(x, F32), cast(y, F32)), x.dtype)
+    return select(equal(round_to_even(y), y), result, inexact)
 
 
 Rounding = Literal["up", "down", "nearest"]
@@ -194,9 +198,13 @@ def _cast(builder: Builder, x: Value, dtype: DType, saturate: bool, rounding: Ro
     return convert(builder, x, dtype)
 
 
+def sum_type(dtype: DType) -> DType:
+    """A type fit for sums, which in a narrow float would soon overflow or stop growing."""
+    return F32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
 def widened(builder: Builder, x: Value) -> Value:
-    """`x` in a type fit for sums, which would soon overflow a narrow float."""
-    return convert(builder, x, F32) if x.dtype.is_float and x.dtype.bits < 32 else x
+    return convert(builder, x, sum_type(x.dtype))
 
 
 def convert(builder: Builder, x: Value, dtype: DType) -> Value:

@@ -11,11 +11,12 @@ from onnx import helper
 
 from rivloom.errors import Error
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.containers import Operand
 from rivloom.frontends.onnx.registry import OPERATORS, operator, require_operators
 from rivloom.graph.ir import Value
 
 _UNSUPPORTED_BODIES = ("Bernoulli", "SequenceMap")
-"""These need random numbers and sequences."""
+"""These need random numbers, and a sequence as an input."""
 
 
 def register_functions() -> None:
@@ -26,9 +27,9 @@ def register_functions() -> None:
             operator(schema.name, domain=schema.domain)(expand)
 
 
-def expand(builder: Builder, *inputs: Value | None, **attributes: Any) -> list[Value]:
+def expand(builder: Builder, *inputs: Value | None, **attributes: Any) -> list[Operand]:
     """Translates the node's function body in its place."""
-    node, source, opsets = builder.node, builder.source, builder.opsets
+    node, opsets = builder.node, builder.opsets
     schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
     call = ir.serde.serialize_node(node)
     function = _function(schema, call, inputs, opsets[node.domain])
@@ -45,17 +46,16 @@ def expand(builder: Builder, *inputs: Value | None, **attributes: Any) -> list[V
     _bind(graph, values, absent=set(function.input) - set(given))
     body = ir.serde.deserialize_graph(graph)
     for inner in body.all_nodes():
-        inner.name = source
+        inner.name = builder.source
         for output in (output for output in inner.outputs if output.name):
-            output.name = f"{source}/{output.name}"
+            output.name = f"{builder.source}/{output.name}"
 
-    builder.scope.update(zip(body.inputs, given.values(), strict=True))
     builder.opsets = {**opsets, **{used.domain: used.version for used in function.opset_import}}
     try:
         require_operators(body, builder.opsets)
-        results = dict(zip(wanted, builder.translate(body, name_outputs=False), strict=True))
+        results = dict(zip(wanted, builder.inline(body, list(given.values())), strict=True))
     finally:
-        builder.node, builder.source, builder.opsets = node, source, opsets
+        builder.opsets = opsets
     # Nothing reads a skipped output, so any value may hold its place.
     skipped = builder.dims([])
     return [results.get(name, skipped) for name in function.output]

@@ -7,6 +7,7 @@ from typing import Literal
 
 from rivloom.errors import Error
 from rivloom.expr import (
+    Expr,
     cast,
     equal,
     fma,
@@ -17,13 +18,20 @@ from rivloom.expr import (
 from rivloom.expr.dtypes import F32, F64
 from rivloom.frontends.onnx.axes import (
     per_channel,
+    resolve_axes,
     resolve_axis,
 )
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
-from rivloom.frontends.onnx.operators.reductions import euclidean_norm, mean, sum_of_magnitudes
+from rivloom.frontends.onnx.operators.reductions import (
+    euclidean_norm,
+    log_of_powers,
+    mean,
+    sum_of_magnitudes,
+)
 from rivloom.frontends.onnx.operators.shapes import flatten
-from rivloom.frontends.onnx.registry import operator
+from rivloom.frontends.onnx.reader import element_type
+from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
@@ -41,9 +49,35 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
+) -> list[Value]:
+    if not training_mode:
+        if any(output.name for output in builder.node.outputs[1:]):
+            raise Error("it is in training mode, which needs opset 14. Export it for inference.")
+        return [_normalize_batch(builder, x, scale, bias, average, variance, epsilon, spatial)]
+    axes = [axis for axis in range(x.rank) if axis != 1]
+    _, *moments = _moments(builder, widened(builder, x), axes)
+    batch_mean, batch_variance = (builder.reshape(value, scale.shape) for value in moments)
+
+    def blended(old: Expr, new: Expr) -> Expr:
+        return cast(fma(cast(old, new.dtype), momentum, new * (1 - momentum)), old.dtype)
+
+    return [
+        _normalize_batch(builder, x, scale, bias, batch_mean, batch_variance, epsilon, spatial),
+        builder.elementwise(blended, average, batch_mean),
+        builder.elementwise(blended, variance, batch_variance),
+    ]
+
+
+def _normalize_batch(
+    builder: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    average: Value,
+    variance: Value,
+    epsilon: float,
+    spatial: int,
 ) -> Value:
-    if training_mode or any(output.name for output in builder.node.outputs[1:]):
-        raise Error("it is in training mode. Export the model for inference.")
     wide = F64 if x.dtype is F64 else F32
     factor = builder.elementwise(
         lambda s, v: cast(s, wide) / unary("sqrt", cast(v, wide) + epsilon), scale, variance
@@ -58,14 +92,19 @@ def batch_normalization(
     )
 
 
+def _moments(builder: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """`x` less its mean, that mean, and the variance."""
+    average = mean(builder, x, axes)
+    centred = builder.elementwise(lambda a, m: a - m, x, average)
+    return centred, average, mean(builder, builder.elementwise(lambda a: a * a, centred), axes)
+
+
 def _standardize(
     builder: Builder, x: Value, axes: Sequence[int], epsilon: float
 ) -> tuple[Value, Value, Value]:
     """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
-    dtype, x = x.dtype, widened(builder, x)
-    average = mean(builder, x, axes)
-    centred = builder.elementwise(lambda a, m: a - m, x, average)
-    variance = mean(builder, builder.elementwise(lambda a: a * a, centred), axes)
+    dtype = x.dtype
+    centred, average, variance = _moments(builder, widened(builder, x), axes)
     factor = builder.elementwise(lambda v: 1 / unary("sqrt", v + epsilon), variance)
     return builder.elementwise(lambda a, f: cast(a * f, dtype), centred, factor), average, factor
 
@@ -90,6 +129,38 @@ def layer_normalization(
     return [result, *(convert(builder, value, F32) for value in statistics)]
 
 
+@operator("RMSNormalization")
+def rms_normalization(
+    builder: Builder,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    axes, wide = range(resolve_axis(axis, x.rank), x.rank), _stashed(builder, x, stash_type)
+    square = mean(builder, builder.elementwise(lambda a: a * a, wide), axes)
+    factor = builder.elementwise(lambda v: 1 / unary("sqrt", v + epsilon), square)
+    return builder.elementwise(lambda a, f, s: cast(a * f, s.dtype) * s, wide, factor, scale)
+
+
+def _stashed(builder: Builder, x: Value, stash_type: int) -> Value:
+    """Statistics are never less precise than f32, or than the input."""
+    return convert(builder, x, F64) if element_type(stash_type) is F64 else widened(builder, x)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(
+    builder: Builder, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    centred, _, variance = _moments(
+        builder, widened(builder, x), resolve_axes(axes or None, x.rank)
+    )
+    factor = builder.elementwise(lambda v: 1 / (unary("sqrt", v) + epsilon), variance)
+    return builder.elementwise(lambda a, f: cast(a * f, x.dtype), centred, factor)
+
+
 @operator("InstanceNormalization")
 def instance_normalization(
     builder: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
@@ -99,7 +170,7 @@ def instance_normalization(
     return builder.elementwise(fma, standard, scale, bias)
 
 
-@operator("GroupNormalization", since=21)
+@operator("GroupNormalization")
 def group_normalization(
     builder: Builder,
     x: Value,
@@ -108,12 +179,17 @@ def group_normalization(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: Literal[1] = 1,
+    stash_type: int = 1,
 ) -> Value:
-    scale, bias = per_channel(builder, scale, x), per_channel(builder, bias, x)
-    groups = builder.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    """Before opset 21, the scale and the bias are for each group, not each channel."""
+    shape = (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    groups = builder.reshape(_stashed(builder, x, stash_type), shape)
     standard, _, _ = _standardize(builder, groups, range(2, groups.rank), epsilon)
-    return builder.elementwise(fma, builder.reshape(standard, x.shape), scale, bias)
+    standard = convert(builder, standard, x.dtype)
+    if builder.opsets[""] >= 21:
+        standard = builder.reshape(standard, x.shape)
+    scale, bias = per_channel(builder, scale, standard), per_channel(builder, bias, standard)
+    return builder.reshape(builder.elementwise(fma, standard, scale, bias), x.shape)
 
 
 @operator("LpNormalization")
@@ -151,16 +227,41 @@ def lrn(
 
 @operator("Softmax", since=13)
 def softmax(builder: Builder, x: Value, *, axis: int = -1) -> Value:
-    return builder.softmax(x, resolve_axis(axis, x.rank))
+    result = builder.softmax(widened(builder, x), resolve_axis(axis, x.rank))
+    return convert(builder, result, x.dtype)
 
 
 @operator("LogSoftmax", since=13)
 def log_softmax(builder: Builder, x: Value, *, axis: int = -1) -> Value:
-    axes = [resolve_axis(axis, x.rank)]
-    shifted = builder.elementwise(lambda a, peak: a - peak, x, builder.reduce("max", x, axes))
-    total = builder.reduce("add", builder.elementwise(lambda a: unary("exp", a), shifted), axes)
-    logarithm = builder.elementwise(lambda a: unary("log", a), total)
-    return builder.elementwise(lambda a, b: a - b, shifted, logarithm)
+    axes, wide = [resolve_axis(axis, x.rank)], widened(builder, x)
+    shifted = builder.elementwise(lambda a, peak: a - peak, wide, builder.reduce("max", wide, axes))
+    logarithm = log_of_powers(builder, shifted, axes)
+    return builder.elementwise(lambda a, b: cast(a - b, x.dtype), shifted, logarithm)
+
+
+@operator("Log")
+def log(builder: Builder, x: Value) -> Value:
+    """Where a model spells LogSoftmax out, its logarithm is taken as accurately as that one's."""
+    shifted = _shifted_scores(builder)
+    if shifted is None or shifted.rank != x.rank:
+        return builder.elementwise(lambda a: unary("log", a), x)
+    axes = [axis for axis in range(x.rank) if x.shape[axis] != shifted.shape[axis]]
+    return convert(builder, log_of_powers(builder, widened(builder, shifted), axes), x.dtype)
+
+
+def _shifted_scores(builder: Builder) -> Value | None:
+    """If the node takes ReduceSum(Exp(x - ReduceMax(x))), both over one set of axes: that Sub."""
+    chain = [builder.node]
+    for name, position in (("ReduceSum", 0), ("Exp", 0), ("Sub", 0), ("ReduceMax", 1)):
+        value = chain[-1].inputs[position]
+        producer = value and value.producer()
+        if producer is None or (producer.domain, producer.op_type) != ("", name):
+            return None
+        chain.append(producer)
+    total, _, shifted, peak = (builder.scope.get(node.outputs[0]) for node in chain[1:])
+    if total is None or peak is None or total.shape != peak.shape:
+        return None
+    return shifted if chain[3].inputs[0] is chain[4].inputs[0] else None
 
 
 @operator("Softmax", "LogSoftmax")

@@ -11,6 +11,7 @@ from rivloom.expr import (
     Expr,
     as_index,
     cast,
+    const,
     equal,
     product,
     select,
@@ -19,12 +20,16 @@ from rivloom.expr import (
 from rivloom.expr.dtypes import BOOL, F32, I32, I64
 from rivloom.frontends.onnx.axes import (
     along,
+    one_each,
+    replaced,
     resolve_axes,
     resolve_axis,
+    slice_axis,
 )
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.operators.arithmetic import convert, magnitude, widened
+from rivloom.frontends.onnx.operators.arithmetic import convert, magnitude, power, widened
 from rivloom.frontends.onnx.registry import Ints, operator
+from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
 
@@ -72,14 +77,28 @@ def _log_sum(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
     return builder.elementwise(lambda a: _real("log", a), _total(builder, x, axes))
 
 
+def log_of_powers(builder: Builder, shifted: Value, axes: Sequence[int]) -> Value:
+    """log(sum(exp(shifted))), where the greatest element has been brought to zero.
+
+    Elements at zero are counted apart, since the others would be lost beside their 1.
+    """
+    others = builder.elementwise(lambda a: select(equal(a, 0), 0, unary("exp", a)), shifted)
+    peaks = builder.elementwise(lambda a: cast(equal(a, 0), a.dtype), shifted)
+    return builder.elementwise(
+        lambda rest, count: unary("log1p", rest + (count - 1)),
+        _total(builder, others, axes),
+        _total(builder, peaks, axes),
+    )
+
+
 def _log_sum_exp(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
     if not x.dtype.is_float:
         raise Error(f"tensors of {x.dtype} are not supported")
     # Taking the peak out keeps the powers finite. An infinite peak would make them NaN.
     peak = _combined(builder, "max", x, axes)
     peak = builder.elementwise(lambda a: select(magnitude(a) < math.inf, a, 0), peak)
-    powers = builder.elementwise(lambda a, b: unary("exp", a - b), x, peak)
-    return builder.elementwise(lambda a, b: a + b, _log_sum(builder, powers, axes), peak)
+    shifted = builder.elementwise(lambda a, b: a - b, x, peak)
+    return builder.elementwise(lambda a, b: a + b, log_of_powers(builder, shifted, axes), peak)
 
 
 _REDUCTIONS: dict[str, Callable[[Builder, Value, Sequence[int]], Value]] = {
@@ -122,21 +141,58 @@ def global_max_pool(builder: Builder, x: Value) -> Value:
     return _combined(builder, "max", x, range(2, x.rank))
 
 
-@operator("ArgMax", "ArgMin")
-def arg_extremum(
-    builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-) -> Value:
-    """The first or last position at which the extreme value is found."""
-    axis = resolve_axis(axis, x.rank)
-    best = builder.reduce("max" if builder.node.op_type == "ArgMax" else "min", x, [axis])
+@operator("GlobalLpPool", since=2)
+def global_lp_pool(builder: Builder, x: Value, *, p: int = 2) -> Value:
+    return lp_norm(builder, x, p, lambda powers: _total(builder, powers, range(2, x.rank)))
+
+
+def lp_norm(builder: Builder, x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    if p < 1:
+        raise Error(f"attribute 'p' is {p}, but must be positive")
+    wide = widened(builder, x)
+    powers = builder.elementwise(lambda a: power(magnitude(a), const(p, a.dtype)), wide)
+    return builder.elementwise(
+        lambda a: cast(power(a, const(1 / p, a.dtype)), x.dtype), total(powers)
+    )
+
+
+def position_of(builder: Builder, combine: str, x: Value, axis: int, last: bool = False) -> Value:
+    """The first or last position of the "max" or "min" along an axis, which remains."""
+    best = builder.reduce(combine, x, [axis])
     positions = builder.generate(lambda at: cast(at, I32), [x.shape[axis]])
-    otherwise = cast(as_index(0 if select_last_index else x.shape[axis] - 1), I32)
+    otherwise = cast(as_index(0 if last else x.shape[axis] - 1), I32)
     candidates = builder.elementwise(
         lambda a, b, position: select(equal(a, b), position, otherwise),
         x,
         best,
         along(builder, positions, axis, x.rank),
     )
-    found = builder.reduce("max" if select_last_index else "min", candidates, [axis])
-    result = builder.elementwise(lambda a: cast(a, I64), found)
+    return builder.reduce("max" if last else "min", candidates, [axis])
+
+
+@operator("ArgMax", "ArgMin")
+def arg_extremum(
+    builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    axis, combine = resolve_axis(axis, x.rank), "max" if builder.node.op_type == "ArgMax" else "min"
+    result = convert(builder, position_of(builder, combine, x, axis, bool(select_last_index)), I64)
     return result if keepdims else builder.reshape(result, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@operator("CumSum", "CumProd")
+def cumulative(
+    builder: Builder, x: Value, axis: Ints, *, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    combine = "add" if builder.node.op_type == "CumSum" else "mul"
+    along = resolve_axis(one_each("axis", axis, 1)[0], x.rank)
+    extent = x.shape[along]
+
+    def in_order(value: Value) -> Value:
+        return slice_axis(builder, value, along, extent, extent - 1, -1) if reverse else value
+
+    result = builder.apply(ops.Scan(combine, along), in_order(widened(builder, x)))
+    if exclusive:
+        before, after = replaced([0] * x.rank, along, 1), (0,) * x.rank
+        shift = ops.Pad(before, after, ops.identity_of(combine, result.dtype))
+        result = slice_axis(builder, builder.apply(shift, result), along, extent, 0)
+    return convert(builder, in_order(result), x.dtype)

@@ -10,21 +10,30 @@ from typing import Literal
 from rivloom.errors import Error
 from rivloom.expr import (
     Dim,
+    DType,
     Expr,
     as_dim,
+    as_index,
+    binary,
+    cast,
     ceildiv,
+    const,
     equal,
     maximum,
+    product,
     select,
 )
+from rivloom.expr.dtypes import I32, I64
 from rivloom.frontends.onnx.axes import (
     fixed,
     one_each,
     per_channel,
 )
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators.arithmetic import convert, sum_type, widened
 from rivloom.frontends.onnx.operators.indexing import pad
-from rivloom.frontends.onnx.registry import Ints, operator
+from rivloom.frontends.onnx.operators.reductions import lp_norm
+from rivloom.frontends.onnx.registry import Dims, Ints, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
@@ -86,10 +95,11 @@ def _kernel_shape(weights: Value, declared: Ints) -> Ints:
     return shape
 
 
-def _biased(builder: Builder, x: Value, bias: Value | None) -> Value:
+def _biased(builder: Builder, x: Value, bias: Value | None, dtype: DType) -> Value:
     if bias is None:
-        return x
-    return builder.elementwise(lambda a, b: a + b, x, per_channel(builder, bias, x))
+        return convert(builder, x, dtype)
+    addend = per_channel(builder, widened(builder, bias), x)
+    return builder.elementwise(lambda a, b: cast(a + b, dtype), x, addend)
 
 
 @operator("Conv")
@@ -107,8 +117,8 @@ def conv(
     strides: Ints = (),
 ) -> Value:
     windows = _windows(x, _kernel_shape(weights, kernel_shape), strides, dilations, pads)
-    op = ops.Conv(_padded(x, windows, auto_pad), group, x.dtype)
-    return _biased(builder, builder.apply(op, x, weights), bias)
+    op = ops.Conv(_padded(x, windows, auto_pad), group, sum_type(x.dtype))
+    return _biased(builder, builder.apply(op, x, weights), bias, x.dtype)
 
 
 @operator("ConvTranspose")
@@ -149,8 +159,12 @@ def conv_transpose(
         before.append(window.span - 1 - window.before)
         after.append(overhang - window.after)
     spread = pad(builder, _spread(builder, x, windows), (*before, *after))
-    op = ops.Conv(tuple(ops.Window(w.size, 1, w.dilation) for w in windows), group, x.dtype)
-    return _biased(builder, builder.apply(op, spread, _mirrored(builder, weights, group)), bias)
+    op = ops.Conv(
+        tuple(ops.Window(w.size, 1, w.dilation) for w in windows), group, sum_type(x.dtype)
+    )
+    return _biased(
+        builder, builder.apply(op, spread, _mirrored(builder, weights, group)), bias, x.dtype
+    )
 
 
 def _spread(builder: Builder, x: Value, windows: Sequence[ops.Window]) -> Value:
@@ -194,9 +208,100 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
+) -> list[Value]:
+    declared = _padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad)
+    windows = _pool_windows(x, declared, auto_pad, ceil_mode)
+    peaks = builder.apply(ops.Pool("max", windows), x)
+    if not any(output.name for output in builder.node.outputs[1:]):
+        return [peaks]
+    found = _peak_positions(builder, x, peaks, windows)
+    extents = x.shape[2:]
+    if storage_order:
+        found = builder.elementwise(lambda at: _column_major(at, extents), found)
+    planes = builder.generate(
+        lambda item, channel, *_: cast((item * x.shape[1] + channel) * product(extents), I64),
+        (*x.shape[:2], *[1] * len(extents)),
+    )
+    return [peaks, builder.elementwise(lambda at, start: cast(at, I64) + start, found, planes)]
+
+
+def _peak_positions(
+    builder: Builder, x: Value, peaks: Value, windows: Sequence[ops.Window]
 ) -> Value:
-    windows = _padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad)
-    return builder.apply(ops.Pool("max", _pool_windows(x, windows, auto_pad, ceil_mode)), x)
+    """Where in its own channel each window first meets its peak, counted in row-major order."""
+    extents, nowhere = x.shape[2:], I32.limits[1]
+    flat = builder.generate(lambda at: cast(at, I32), [product(extents)])
+    positions = _taps(builder, builder.reshape(flat, (1, 1, *extents)), windows, nowhere)
+    lowest = ops.identity_of("max", x.dtype)
+    candidates = builder.elementwise(
+        # A window of NaN alone has the lowest peak, and then any of its positions will do.
+        lambda a, peak, at: select(equal(a, peak) | equal(peak, lowest), at, nowhere),
+        _taps(builder, x, windows, 0),
+        builder.reshape(peaks, (*peaks.shape, *[1] * len(windows))),
+        positions,
+    )
+    found = builder.reduce("min", candidates, range(x.rank, candidates.rank))
+    return builder.reshape(found, peaks.shape)
+
+
+def _taps(builder: Builder, x: Value, windows: Sequence[ops.Window], fill: int) -> Value:
+    """A view with the axes (batch, channels, *outputs, *taps)."""
+    before, after = (0, 0, *(w.before for w in windows)), (0, 0, *(w.after for w in windows))
+    outputs = [w.outputs(extent) for w, extent in zip(windows, x.shape[2:], strict=True)]
+    if any(before + after):
+        x = builder.apply(ops.Pad(before, after, const(fill, x.dtype)), x)
+
+    def source(item: Expr, channel: Expr, *at: Expr) -> list[Expr]:
+        moves = zip(windows, at, at[len(windows) :], strict=False)
+        return [item, channel, *(place * w.stride + tap * w.dilation for w, place, tap in moves)]
+
+    return builder.gather_by(x, source, (*x.shape[:2], *outputs, *(w.size for w in windows)))
+
+
+def _column_major(position: Expr, extents: Sequence[Dim]) -> Expr:
+    result = const(0, I32)
+    for extent in (cast(as_index(extent), I32) for extent in reversed(extents)):
+        position, result = position / extent, result * extent + binary("rem", position, extent)
+    return result
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    builder: Builder,
+    x: Value,
+    indices: Value,
+    output_shape: Dims | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    if indices.shape != x.shape:
+        raise Error(f"the indices {indices.type} do not fit {x.type}")
+    sides = zip(_windows(x, kernel_shape, strides, (), pads), x.shape[2:], strict=True)
+    extents = [(extent - 1) * w.stride + w.size - w.before - w.after for w, extent in sides]
+    shape = one_each("output_shape", output_shape or (*x.shape[:2], *extents), x.rank)
+    zeros = builder.broadcast(builder.scalar(0, x.dtype), [product(shape)])
+    flat = (builder.reshape(value, [x.type.size]) for value in (indices, x))
+    return builder.reshape(builder.apply(ops.Scatter(), zeros, *flat), shape)
+
+
+@operator("LpPool", since=2)
+def lp_pool(
+    builder: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    declared = _padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad)
+    pool = ops.Pool("add", _pool_windows(x, declared, auto_pad, ceil_mode))
+    return lp_norm(builder, x, p, lambda powers: builder.apply(pool, powers))
 
 
 @operator("AveragePool")
@@ -214,14 +319,16 @@ def average_pool(
 ) -> Value:
     declared = _padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad)
     windows = _pool_windows(x, declared, auto_pad, ceil_mode)
-    total = builder.apply(ops.Pool("add", windows), x)
+    total = builder.apply(ops.Pool("add", windows), widened(builder, x))
     extents = x.shape[2:]
     if count_include_pad:  # the declared padding counts then, but never what ceil_mode adds
         extents = tuple(w.before + e + w.after for w, e in zip(declared, extents, strict=True))
         pairs = zip(windows, declared, strict=True)
         windows = tuple(replace(w, before=0, after=w.after - own.after) for w, own in pairs)
     if not any(window.before or window.after for window in windows):
-        return builder.elementwise(lambda a: a * (1 / math.prod(kernel_shape)), total)
-    ones = builder.broadcast(builder.scalar(1, x.dtype), (1, 1, *extents))
+        return builder.elementwise(
+            lambda a: cast(a * (1 / math.prod(kernel_shape)), x.dtype), total
+        )
+    ones = builder.broadcast(builder.scalar(1, total.dtype), (1, 1, *extents))
     shares = builder.elementwise(lambda n: 1 / n, builder.apply(ops.Pool("add", windows), ones))
-    return builder.elementwise(lambda a, share: a * share, total, shares)
+    return builder.elementwise(lambda a, share: cast(a * share, x.dtype), total, shares)

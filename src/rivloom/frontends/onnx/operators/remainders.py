@@ -1,0 +1,69 @@
+"""The remainder of a division, of integers and of floats."""
+
+from __future__ import annotations
+
+import math
+
+from rivloom.expr import Expr, binary, const, equal, fma, select, unary
+from rivloom.expr.series import EXPONENT_BIAS
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators.arithmetic import convert, round_to_even, widened
+from rivloom.frontends.onnx.registry import operator
+from rivloom.frontends.onnx.rounds import repeat_while
+from rivloom.graph.ir import Value
+
+
+@operator("Mod")
+def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    dtype, a, b = a.dtype, widened(builder, a), widened(builder, b)
+    if dtype.is_float:
+        rest = _float_remainder(builder, a, b)
+    else:
+        rest = builder.elementwise(lambda x, y: binary("rem", x, y), a, b)
+    return convert(builder, rest if fmod else builder.elementwise(_floored, rest, b), dtype)
+
+
+def _floored(rest: Expr, divisor: Expr) -> Expr:
+    """The remainder that has the divisor's sign, given the one that has the dividend's."""
+    differs = ~equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
+    result = select(differs, rest + divisor, rest)
+    return binary("copysign", result, divisor) if rest.dtype.is_float else result
+
+
+def _float_remainder(builder: Builder, a: Value, b: Value) -> Value:
+    """Exact, with the dividend's sign. A second round is needed only where the quotient has more
+    bits than a float holds."""
+    if a.data is not None and b.data is not None:
+        return builder.elementwise(
+            lambda x, y: select(equal(y, 0), math.nan, binary("rem", x, y)), a, b
+        )
+    size = builder.elementwise(lambda y: unary("abs", y), b)
+    start = builder.elementwise(
+        lambda x, y: select((unary("abs", x) < math.inf) & (y > 0), unary("abs", x), math.nan),
+        a,
+        size,
+    )
+
+    def one_round(inner: Builder, _: Value, rest: Value, divisor: Value) -> list[Value]:
+        rest = inner.elementwise(_reduced, rest, divisor)
+        return [_is_unfinished(inner, rest, divisor), rest]
+
+    carried = [_is_unfinished(builder, start, size), start]
+    _, rest = repeat_while(builder, one_round, carried, [size])
+    return builder.elementwise(
+        lambda r, y, x: binary("copysign", select(r < 0, r + y, r), x), rest, size, a
+    )
+
+
+def _is_unfinished(builder: Builder, rest: Value, divisor: Value) -> Value:
+    large = builder.elementwise(lambda r, y: unary("abs", r) >= y, rest, divisor)
+    return builder.reshape(builder.reduce("or", large, range(large.rank)), ())
+
+
+def _reduced(rest: Expr, divisor: Expr) -> Expr:
+    """`rest` less a multiple of the divisor. The fused subtraction leaves nothing to round."""
+    size, step = unary("abs", rest), divisor
+    scale = const(2.0 ** (EXPONENT_BIAS[rest.dtype] * 4 // 5), rest.dtype)
+    for _ in range(2):  # which keeps the quotient of any two floats finite
+        step = select(step * scale < size, step * scale, step)
+    return select(size >= divisor, fma(-round_to_even(rest / step), step, rest), rest)
