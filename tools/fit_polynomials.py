@@ -1,6 +1,7 @@
 """Fits the polynomials of `rivloom.expr` and prints them, lowest power first."""
 
 import math
+from decimal import Decimal, getcontext
 
 import numpy as np
 
@@ -33,6 +34,35 @@ def fit(name, function, weight, low, high, terms):
     print(f"{name} = ({listed})  # relative error {np.abs(rest).max():.1e}")
 
 
+def log_erfc_over_x(x):
+    """To far more digits than f64 has, from the series of erf."""
+    term = total = x
+    for n in range(1, 300):
+        term *= -x * x / n
+        total += term / (2 * n + 1)
+    return (1 - 2 * total / pi().sqrt()).ln() / x
+
+
+def pi():
+    return 6 * sum(
+        Decimal(math.comb(2 * n, n)) / (2 * 16**n * (2 * n + 1)) for n in range(getcontext().prec * 2)
+    )
+
+
+def interpolate(name, function, high, terms):
+    """For f64, where a least-squares fit would lose too much: through Chebyshev's points."""
+    getcontext().prec = 80
+    x = [Decimal(high * (1 - math.cos(math.pi * (k + 0.5) / terms)) / 2) for k in range(terms)]
+    c = [function(point) for point in x]
+    for order in range(1, terms):  # Newton's divided differences
+        for k in reversed(range(order, terms)):
+            c[k] = (c[k] - c[k - 1]) / (x[k] - x[k - order])
+    for order in reversed(range(terms - 1)):  # multiplied out
+        for k in range(order, terms - 1):
+            c[k] -= x[order] * c[k + 1]
+    print(f"{name} = {tuple(map(float, c))}")
+
+
 def main():
     # Each weight turns the polynomial's error into the relative error of what is built on it.
     fit("_EXP", lambda r: np.expm1(r) / r, lambda r: r / np.exp(r), -HALF_LN2, 2 * HALF_LN2, 6)
@@ -60,6 +90,7 @@ def main():
     fit("_COS", lambda s: (np.cos(sqrt(s)) - 1) / s, lambda s: s / np.cos(sqrt(s)), 1e-6, octant, 4)
     slope = math.tan(math.pi / 8) ** 2
     fit("_ATAN", lambda s: (np.arctan(sqrt(s)) / sqrt(s) - 1) / s, lambda s: s, 1e-6, slope, 4)
+    interpolate("double._LOG_ERFC", lambda u: log_erfc_over_x(4 * u / (1 - u)) * (1 - u), 0.6, 22)
 
 
 if __name__ == "__main__":

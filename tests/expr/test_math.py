@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from rivloom.errors import Error
 from rivloom.expr import unary, var, walk
 from rivloom.expr.dtypes import BF16, F16, F32, F64
 from rivloom.expr.evaluate import evaluate
@@ -85,7 +84,7 @@ def test_nested_functions_all_expand():
     assert evaluate(result, {x: np.float32(0)}) == pytest.approx(0.6)
 
 
-@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"erf"}))
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_double_precision_is_within_four_ulp(name):
     rng = np.random.default_rng(0)
     anywhere = rng.integers(0, 1 << 64, 10_000, np.uint64).view(np.float64)
@@ -102,8 +101,3 @@ def test_double_precision_is_within_four_ulp(name):
 def test_the_sine_is_accurate_beside_its_zeros():
     x = np.float32(np.arange(1, 200_000) * math.pi)
     np.testing.assert_allclose(expanded("sin", x), np.sin(x.astype(np.float64)), 2.0**-22)
-
-
-def test_erf_in_double_precision_is_refused():
-    with pytest.raises(Error, match="erf of f64"):
-        expand_functions(unary("erf", var("x", F64)))

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rivloom.errors import Error
 from rivloom.expr import double, hyperbolic, trigonometry
 from rivloom.expr.build import (
     binary,
@@ -146,7 +145,7 @@ class Function:
     """The function over float64 arrays."""
     expand: Callable[[Expr], Expr]
     """Its approximation over an f32 expression, free of branches and loads. It may use others."""
-    expand_double: Callable[[Expr], Expr] | None
+    expand_double: Callable[[Expr], Expr]
     """The same for f64."""
 
 
@@ -160,7 +159,7 @@ FUNCTIONS: dict[str, Function] = {
     "log": Function(np.log, _log, double.log),
     "log1p": _for_both(np.log1p, _log1p),
     "tanh": Function(np.tanh, _tanh, double.tanh),
-    "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), _erf, None),
+    "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), _erf, double.erf),
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), _sigmoid, double.sigmoid),
     "sin": _for_both(np.sin, trigonometry.sin),
     "cos": _for_both(np.cos, trigonometry.cos),
@@ -184,8 +183,6 @@ def expand_functions(root: Expr) -> Expr:
             return None
         function, wide = FUNCTIONS[found.op], F64 if found.dtype is F64 else F32
         expansion = function.expand_double if wide is F64 else function.expand
-        if expansion is None:
-            raise Error(f"{found.op} of f64 is not supported. Convert the model to f32.")
         return cast(expand_functions(expansion(cast(found.args[0], wide))), found.dtype)
 
     return transform(root, expand)

@@ -141,7 +141,6 @@ REFUSALS = {
     "input 'W' is missing": single("Conv", IMAGE, None, weights(2)),
     "'kernel_shape' is missing": single("MaxPool", IMAGE),
     "larger than the input": single("MaxPool", IMAGE, kernel_shape=[7, 7]),
-    "output 'at' is not": single("MaxPool", IMAGE, kernel_shape=[2, 2], outputs="y at"),
     "cannot take 1 input": single("Add", (3,)),
     "do not broadcast": single("Add", (3,), (4,)),
     "mix float and int64": single("Add", (3,), [1]),

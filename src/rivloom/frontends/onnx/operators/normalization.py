@@ -22,7 +22,7 @@ from rivloom.frontends.onnx.axes import (
     resolve_axis,
 )
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.operators.arithmetic import convert, widened
+from rivloom.frontends.onnx.operators.arithmetic import convert, sum_type, widened
 from rivloom.frontends.onnx.operators.reductions import (
     euclidean_norm,
     log_of_powers,
@@ -227,8 +227,14 @@ def lrn(
 
 @operator("Softmax", since=13)
 def softmax(builder: Builder, x: Value, *, axis: int = -1) -> Value:
-    result = builder.softmax(widened(builder, x), resolve_axis(axis, x.rank))
-    return convert(builder, result, x.dtype)
+    axis = resolve_axis(axis, x.rank)
+    if sum_type(x.dtype) is x.dtype:
+        return builder.softmax(x, axis)
+    # A narrow float rounds at each step of the specification's body, but not within the sum.
+    peak = builder.reduce("max", x, [axis])
+    powers = builder.elementwise(lambda a, b: unary("exp", a - b), x, peak)
+    total = convert(builder, builder.reduce("add", widened(builder, powers), [axis]), x.dtype)
+    return builder.elementwise(lambda a, b: a / b, powers, total)
 
 
 @operator("LogSoftmax", since=13)
@@ -254,7 +260,7 @@ def _shifted_scores(builder: Builder) -> Value | None:
     chain = [builder.node]
     for name, position in (("ReduceSum", 0), ("Exp", 0), ("Sub", 0), ("ReduceMax", 1)):
         value = chain[-1].inputs[position]
-        producer = value and value.producer()
+        producer = None if value is None else value.producer()
         if producer is None or (producer.domain, producer.op_type) != ("", name):
             return None
         chain.append(producer)
