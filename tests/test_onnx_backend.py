@@ -19,7 +19,11 @@ def test_only_an_input_that_decides_a_shape_is_fixed():
 
 
 def test_data_whose_shape_is_read_stays_data():
-    nodes = [node("Shape", "x", "own"), node("Mul", "own by", "shape"), node("Expand", "x shape", "y")]
+    nodes = [
+        node("Shape", "x", "own"),
+        node("Mul", "own by", "shape"),
+        node("Expand", "x shape", "y"),
+    ]
     prepared = onnx_backend.prepare(model(nodes, {"x": (1,), "by": Input((1,), np.int64)}))
     assert prepared.run({"x": np.float32([7]), "by": np.int64([2])})[0].tolist() == [7, 7]
     assert prepared.fixed_inputs == ["by"]

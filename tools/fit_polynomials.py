@@ -45,7 +45,8 @@ def log_erfc_over_x(x):
 
 def pi():
     return 6 * sum(
-        Decimal(math.comb(2 * n, n)) / (2 * 16**n * (2 * n + 1)) for n in range(getcontext().prec * 2)
+        Decimal(math.comb(2 * n, n)) / (2 * 16**n * (2 * n + 1))
+        for n in range(getcontext().prec * 2)
     )
 
 

@@ -11,7 +11,14 @@ from decimal import Decimal
 from rivloom.expr.build import binary, bitcast, cast, equal, fma, select, unary
 from rivloom.expr.dtypes import F64, I32, I64
 from rivloom.expr.node import Expr, const
-from rivloom.expr.series import FRACTION_BITS, clamped, magnitude_up_to, polynomial, power_of_two, rounder
+from rivloom.expr.series import (
+    FRACTION_BITS,
+    clamped,
+    magnitude_up_to,
+    polynomial,
+    power_of_two,
+    rounder,
+)
 
 _EXPM1 = [1 / math.factorial(power) for power in range(2, 14)]
 _ATANH = [2 / power for power in range(3, 23, 2)]

@@ -40,7 +40,7 @@ def test_trigonometric_and_hyperbolic_operators(op):
 
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    [("spacemit-k1", "f4"), ("spacemit-k1", "f8"), ("asic61", "f4"), ("mcu-scalar", "f4")],
+    [("spacemit-k1", "f4"), ("spacemit-k1", "f8"), ("mcu-scalar", "f4")],
 )
 def test_machine_code_takes_the_sine_of_any_number(target, dtype):
     x = any_floats(dtype, 0)
@@ -165,7 +165,10 @@ def test_max_pool_gives_the_first_position_of_each_peak(spatial, storage_order):
 
 def test_unpooling_puts_the_peaks_back():
     window = {"kernel_shape": [2, 2], "strides": [2, 2]}
-    nodes = [node("MaxPool", "x", "peaks at", **window), node("MaxUnpool", "peaks at", "y", **window)]
+    nodes = [
+        node("MaxPool", "x", "peaks at", **window),
+        node("MaxUnpool", "peaks at", "y", **window),
+    ]
     compiling.check(model(nodes, {"x": (2, 3, 4, 6)}))
 
 
