@@ -18,7 +18,6 @@ from rivloom.expr.build import (
     binary,
     bitcast,
     cast,
-    equal,
     fma,
     maximum,
     minimum,
@@ -98,7 +97,8 @@ def _log(x: Expr) -> Expr:
     result = fma(cast(offset >> _FRACTION_BITS, F32), _LN2, log1p)
     # This line lies below the logarithm of every finite number, and is infinite when x is.
     result = maximum(result, fma(x, 2.0**-126, -128))
-    return select(x > 0, result, select(equal(x, 0), const(-math.inf, F32), math.nan))
+    is_zero = unary("abs", x) < 2.0**-149  # a small chip may have no other comparison
+    return select(x > 0, result, select(is_zero, const(-math.inf, F32), math.nan))
 
 
 def _tanh(x: Expr) -> Expr:

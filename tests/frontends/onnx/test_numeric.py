@@ -72,9 +72,10 @@ def test_bit_cast_keeps_the_bits():
 
 
 @pytest.mark.parametrize(("op", "reference"), [("Max", np.maximum), ("Min", np.minimum)])
-def test_nan_spreads_between_tensors_but_not_through_a_clamp(op, reference):
-    a, b = np.float32([np.nan, 1, 2]), np.float32([0, np.nan, 3])
-    np.testing.assert_array_equal(compiled(op, a, b), reference(a, b))
+@pytest.mark.parametrize("target", ["spacemit-k1", "asic61"])
+def test_nan_spreads_between_tensors_but_not_through_a_clamp(op, reference, target):
+    a, b = np.float32([np.nan, 1, np.inf]), np.float32([0, np.nan, -np.inf])
+    np.testing.assert_array_equal(compiled(op, a, b, target=target), reference(a, b))
     assert run(imported(single(op, (3,), 5.0)), {"x0": a})[0][0] == 5
 
 

@@ -109,7 +109,7 @@ def extremum(builder: Builder, *inputs: Value) -> Value:
         is_clamp = any(x.op == "const" and not math.isnan(x.value) for x in (a, b))
         if is_clamp or not a.dtype.is_float:
             return result
-        return select(equal(a, a) & equal(b, b), result, math.nan)
+        return select(magnitude(a) + magnitude(b) > -1, result, math.nan)
 
     return reduce(partial(builder.elementwise, choose), inputs)
 

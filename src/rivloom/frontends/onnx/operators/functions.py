@@ -15,8 +15,8 @@ from rivloom.frontends.onnx.containers import Operand
 from rivloom.frontends.onnx.registry import OPERATORS, operator, require_operators
 from rivloom.graph.ir import Value
 
-_UNSUPPORTED_BODIES = ("Bernoulli", "SequenceMap")
-"""These need random numbers, and a sequence as an input."""
+_UNSUPPORTED_BODIES = ("Bernoulli",)
+"""It needs random numbers."""
 
 
 def register_functions() -> None:

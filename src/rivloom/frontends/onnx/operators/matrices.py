@@ -7,6 +7,7 @@ import math
 from rivloom.errors import Error
 from rivloom.expr import (
     Expr,
+    as_index,
     cast,
     equal,
     fma,
@@ -15,11 +16,11 @@ from rivloom.expr import (
     unary,
 )
 from rivloom.expr.dtypes import I32
+from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, sum_type, widened
 from rivloom.frontends.onnx.operators.reductions import position_of
 from rivloom.frontends.onnx.registry import operator
-from rivloom.frontends.onnx.rounds import repeat
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 from rivloom.graph.views import broadcast_shapes
@@ -88,7 +89,10 @@ def determinant(builder: Builder, x: Value) -> Value:
     *batch, size, _ = x.shape
     matrices = builder.reshape(widened(builder, x), (product(batch), size, size))
     ones = builder.broadcast(builder.scalar(1, matrices.dtype), (product(batch), 1, 1))
-    _, result = repeat(builder, size, _eliminate, [matrices, ones], []) if size != 0 else (x, ones)
+    if size == 0:
+        return convert(builder, builder.reshape(ones, batch), x.dtype)
+    loop = CountedLoop(builder, builder.generate(lambda: cast(as_index(size), I32), ()))
+    *_, result = loop.finish(_eliminate(loop.body, loop.round, *map(loop.carry, (matrices, ones))))
     return convert(builder, builder.reshape(result, batch), x.dtype)
 
 

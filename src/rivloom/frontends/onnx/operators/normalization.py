@@ -265,9 +265,10 @@ def _shifted_scores(builder: Builder) -> Value | None:
             return None
         chain.append(producer)
     total, _, shifted, peak = (builder.scope.get(node.outputs[0]) for node in chain[1:])
-    if total is None or peak is None or total.shape != peak.shape:
+    if not (isinstance(total, Value) and isinstance(shifted, Value) and isinstance(peak, Value)):
         return None
-    return shifted if chain[3].inputs[0] is chain[4].inputs[0] else None
+    is_same = total.shape == peak.shape and chain[3].inputs[0] is chain[4].inputs[0]
+    return shifted if is_same else None
 
 
 @operator("Softmax", "LogSoftmax")

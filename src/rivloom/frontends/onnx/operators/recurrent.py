@@ -11,11 +11,11 @@ from rivloom.errors import Error
 from rivloom.expr import Dim, as_index, cast, fma, select, unary
 from rivloom.expr.dtypes import I32
 from rivloom.frontends.onnx.axes import fixed, one_each, slice_axis
+from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators import activations as functions
 from rivloom.frontends.onnx.operators.matrices import matmul
 from rivloom.frontends.onnx.registry import Floats, operator
-from rivloom.frontends.onnx.rounds import repeat
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
@@ -23,8 +23,8 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 Names = tuple[str, ...]
 Activation = Callable[[Builder, Value], Value]
 Cell = Callable[..., Sequence[Value]]
-"""Takes a builder, one step's projected input, the state and then the weights of its direction.
-Gives the next state, whose first part is the output."""
+"""Takes a builder, one step's projected input and the state. Gives the next state, whose first
+part is the output."""
 
 
 def _affine(builder: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
@@ -133,39 +133,39 @@ class _Layer:
             return [self._zeros(self.w.shape[1:2])] * 2
         return _parts(self.builder, self.of_side(self.bias, side), 2)
 
-    def run(
-        self,
-        side: int,
-        cell: Cell,
-        bias: Value,
-        initial: Sequence[Value | None],
-        weights: Sequence[Value],
-    ) -> list[Value]:
+    def run(self, side: int, cell: Cell, bias: Value, *initial: Value | None) -> Sequence[Value]:
         """The outputs of all steps in one direction, and then the last state."""
         builder, x = self.builder, self._swapped(self.x)
         (steps, batch, _), hidden = x.shape, self.r.shape[2]
         w = builder.transpose(self.of_side(self.w, side), (1, 0))
         projected = _sum(builder, matmul(builder, x, w), bias)
         state = [self._initial(value, side, (batch, hidden)) for value in initial]
-        backwards, last = side or self.direction == "reverse", cast(as_index(steps - 1), I32)
-        lengths = [builder.reshape(self.lengths, (batch, 1))] if self.lengths else []
+        if steps == 1:  # a streaming model's, which needs no loop
+            current, time = builder.reshape(projected, projected.shape[1:]), builder.scalar(0, I32)
+            return self._step(builder, cell, current, time, state)
+        count = cast(as_index(steps), I32)
+        loop = CountedLoop(builder, builder.generate(lambda: count, ()))
+        body, time = loop.body, loop.round
+        if side or self.direction == "reverse":
+            time = body.elementwise(lambda done: count - 1 - done, time)
+        outputs, *state = map(loop.carry, [self._zeros((steps, batch, hidden)), *state])
+        current = body.apply(ops.Gather(0), projected, time)
+        output, *state = self._step(body, cell, current, time, state)
+        outputs = body.apply(ops.Scatter(), outputs, body.reshape(time, (1,)), output)
+        return loop.finish([outputs, *state])[1:]
 
-        def step(inner: Builder, number: Value, outputs: Value, *values: Value) -> list[Value]:
-            old, (inputs, *shared) = values[: len(state)], values[len(state) :]
-            time = inner.elementwise(lambda n: last - n, number) if backwards else number
-            current = _step_of(inner, inputs, time)
-            new = list(cell(inner, current, *old, *shared[: len(weights)]))
-            output = new[0]
-            if lengths:
-                alive = inner.elementwise(lambda t, length: t < length, time, shared[-1])
-                output = inner.elementwise(lambda keep, a: select(keep, a, 0), alive, output)
-                new = [inner.elementwise(select, alive, *two) for two in zip(new, old, strict=True)]
-            return [_with_step(inner, outputs, time, output), *new]
-
-        outputs = self._zeros((steps, batch, hidden))
-        return list(
-            repeat(builder, steps, step, [outputs, *state], [projected, *weights, *lengths])
-        )
+    def _step(
+        self, builder: Builder, cell: Cell, current: Value, time: Value, old: Sequence[Value]
+    ) -> list[Value]:
+        """Past the end of a sequence, its output is zero and its state stays."""
+        new = cell(builder, current, *old)
+        output = new[0]
+        if self.lengths:
+            lengths = builder.reshape(self.lengths, (output.shape[0], 1))
+            alive = builder.elementwise(lambda t, length: t < length, time, lengths)
+            output = builder.elementwise(lambda keep, a: select(keep, a, 0), alive, output)
+            new = [builder.elementwise(select, alive, *two) for two in zip(new, old, strict=True)]
+        return [builder.reshape(output, (1, *output.shape)), *new]
 
     def joined(self, sides: Sequence[Sequence[Value]]) -> list[Value]:
         """The operator's outputs, from what `run` gave for each direction."""
@@ -200,19 +200,6 @@ def _require_shape(value: Value | None, shape: tuple[Dim, ...]) -> None:
         raise Error(f"it needs a tensor of shape {list(shape)} where it has {value.type}")
 
 
-def _step_of(builder: Builder, sequence: Value, time: Value) -> Value:
-    if sequence.shape[0] == 1:  # a streaming model's, which then needs no copy
-        return builder.reshape(sequence, sequence.shape[1:])
-    return builder.apply(ops.Gather(0), sequence, time)
-
-
-def _with_step(builder: Builder, sequence: Value, time: Value, step: Value) -> Value:
-    step = builder.reshape(step, (1, *step.shape))
-    if sequence.shape[0] == 1:
-        return step
-    return builder.apply(ops.Scatter(), sequence, builder.reshape(time, (1,)), step)
-
-
 @operator("RNN", since=7)
 def rnn(
     builder: Builder,
@@ -235,22 +222,24 @@ def rnn(
     layer.require_shapes(1, hidden_size)
     chosen = layer.activations(activations, ("Tanh",), activation_alpha, activation_beta)
 
-    def run(side: int) -> list[Value]:
-        activation = _clipped(chosen[side][0], clip)
+    def run(side: int) -> Sequence[Value]:
+        activation, recurrence = _clipped(chosen[side][0], clip), layer.recurrence(side)
 
-        def cell(inner: Builder, current: Value, h: Value, recurrence: Value) -> list[Value]:
+        def cell(inner: Builder, current: Value, h: Value) -> list[Value]:
             return [activation(inner, _sum(inner, current, matmul(inner, h, recurrence)))]
 
         both = _sum(builder, *layer.biases(side))
-        return layer.run(side, cell, both, [initial_h], [layer.recurrence(side)])
+        return layer.run(side, cell, both, initial_h)
 
     return layer.joined([run(side) for side in range(layer.sides)])
 
 
-def _gru_cell(gate: Activation, candidate: Activation, linear_before_reset: int) -> Cell:
-    def cell(
-        builder: Builder, current: Value, h: Value, for_gates: Value, for_new: Value, bias: Value
-    ) -> list[Value]:
+def _gru_cell(
+    gate: Activation, candidate: Activation, weights: Sequence[Value], linear_before_reset: int
+) -> Cell:
+    for_gates, for_new, bias = weights
+
+    def cell(builder: Builder, current: Value, h: Value) -> list[Value]:
         hidden = h.shape[1]
         gates = slice_axis(builder, current, 1, 2 * hidden, 0)
         gates = gate(builder, _sum(builder, gates, matmul(builder, h, for_gates)))
@@ -291,7 +280,7 @@ def gru(
     chosen = layer.activations(activations, ("Sigmoid", "Tanh"), activation_alpha, activation_beta)
     hidden = r.shape[2]
 
-    def run(side: int) -> list[Value]:
+    def run(side: int) -> Sequence[Value]:
         gate, candidate = (_clipped(activation, clip) for activation in chosen[side])
         recurrence, (own, recurrent) = layer.recurrence(side), layer.biases(side)
         # The candidate's recurrent bias may be scaled by the reset gate, so it is kept apart.
@@ -302,16 +291,18 @@ def gru(
             _parts(builder, recurrence, 3)[2],
             _parts(builder, recurrent, 3)[2],
         ]
-        cell = _gru_cell(gate, candidate, linear_before_reset)
-        return layer.run(side, cell, early, [initial_h], weights)
+        cell = _gru_cell(gate, candidate, weights, linear_before_reset)
+        return layer.run(side, cell, early, initial_h)
 
     return layer.joined([run(side) for side in range(layer.sides)])
 
 
-def _lstm_cell(gate: Activation, candidate: Activation, squash: Activation, coupled: int) -> Cell:
-    def cell(
-        builder: Builder, current: Value, h: Value, c: Value, recurrence: Value, *peepholes: Value
-    ) -> list[Value]:
+def _lstm_cell(
+    activations: Sequence[Activation], recurrence: Value, peepholes: Sequence[Value], coupled: int
+) -> Cell:
+    gate, candidate, squash = activations
+
+    def cell(builder: Builder, current: Value, h: Value, c: Value) -> list[Value]:
         sums = _parts(builder, _sum(builder, current, matmul(builder, h, recurrence)), 4)
 
         def opening(at: int, seen: Value) -> Value:
@@ -356,12 +347,12 @@ def lstm(
     defaults = ("Sigmoid", "Tanh", "Tanh")
     chosen = layer.activations(activations, defaults, activation_alpha, activation_beta)
 
-    def run(side: int) -> list[Value]:
+    def run(side: int) -> Sequence[Value]:
         gate, candidate, squash = chosen[side]
-        cell = _lstm_cell(_clipped(gate, clip), _clipped(candidate, clip), squash, input_forget)
-        weights = [layer.recurrence(side)]
-        weights += _parts(builder, layer.of_side(peepholes, side), 3) if peepholes else []
+        clipped = _clipped(gate, clip), _clipped(candidate, clip), squash
+        views = _parts(builder, layer.of_side(peepholes, side), 3) if peepholes else []
+        cell = _lstm_cell(clipped, layer.recurrence(side), views, input_forget)
         both = _sum(builder, *layer.biases(side))
-        return layer.run(side, cell, both, [initial_h, initial_c], weights)
+        return layer.run(side, cell, both, initial_h, initial_c)
 
     return layer.joined([run(side) for side in range(layer.sides)])

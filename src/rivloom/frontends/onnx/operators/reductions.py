@@ -82,8 +82,12 @@ def log_of_powers(builder: Builder, shifted: Value, axes: Sequence[int]) -> Valu
 
     Elements at zero are counted apart, since the others would be lost beside their 1.
     """
-    others = builder.elementwise(lambda a: select(equal(a, 0), 0, unary("exp", a)), shifted)
-    peaks = builder.elementwise(lambda a: cast(equal(a, 0), a.dtype), shifted)
+
+    def is_peak(a: Expr) -> Expr:
+        return magnitude(a) < 2.0**-60
+
+    others = builder.elementwise(lambda a: select(is_peak(a), 0, unary("exp", a)), shifted)
+    peaks = builder.elementwise(lambda a: cast(is_peak(a), a.dtype), shifted)
     return builder.elementwise(
         lambda rest, count: unary("log1p", rest + (count - 1)),
         _total(builder, others, axes),

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 
 from rivloom.expr import Expr, binary, const, equal, fma, select, unary
+from rivloom.expr.dtypes import I32
 from rivloom.expr.series import EXPONENT_BIAS
+from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, round_to_even, widened
 from rivloom.frontends.onnx.registry import operator
-from rivloom.frontends.onnx.rounds import repeat_while
 from rivloom.graph.ir import Value
+
+_MOST_ROUNDS = 64
+"""Two f64 are at most 2,098 binades apart, and a round closes 52 of those."""
 
 
 @operator("Mod")
@@ -43,13 +47,11 @@ def _float_remainder(builder: Builder, a: Value, b: Value) -> Value:
         a,
         size,
     )
-
-    def one_round(inner: Builder, _: Value, rest: Value, divisor: Value) -> list[Value]:
-        rest = inner.elementwise(_reduced, rest, divisor)
-        return [_is_unfinished(inner, rest, divisor), rest]
-
-    carried = [_is_unfinished(builder, start, size), start]
-    _, rest = repeat_while(builder, one_round, carried, [size])
+    loop = CountedLoop(
+        builder, builder.scalar(_MOST_ROUNDS, I32), _is_unfinished(builder, start, size)
+    )
+    rest = loop.body.elementwise(_reduced, loop.carry(start), size)
+    _, rest = loop.finish([rest], _is_unfinished(loop.body, rest, size))
     return builder.elementwise(
         lambda r, y, x: binary("copysign", select(r < 0, r + y, r), x), rest, size, a
     )
