@@ -50,6 +50,18 @@ def test_nested_branches_receive_what_they_capture(outer, inner):
     assert primitives(check(model(nodes, tensors), feeds, n=(1, 2)).graph) == ["If"]
 
 
+def test_branches_of_different_sizes_give_a_computed_one():
+    then, otherwise = branch("Compress", "x mask", "a"), branch("Slice", "x one three", "b")
+    nodes = [node("If", "p", "c", then_branch=then, else_branch=otherwise), node("Neg", "c", "y")]
+    tensors = {"p": FLAG, "x": (5,), "mask": Input((5,), bool), "one": [1], "three": [3]}
+    proto = model(nodes, tensors)
+    program = rivloom.compile(proto)
+    for p, mask in [(True, [1, 0, 1, 1, 0]), (False, [1] * 5), (True, [0] * 5), (True, [1] * 5)]:
+        feeds = {"p": np.array(p), "x": weights(5), "mask": np.array(mask, bool)}
+        outputs = program.run(feeds, check=True).outputs.values()
+        assert_same_outputs(outputs, run_onnxruntime(proto, feeds))
+
+
 def counting_loop(inputs):
     """Adds `step` and the round's number to a total, and asks to go on while it is below 20."""
     nodes = [

@@ -60,11 +60,11 @@ class Builder(SymbolicBuilder):
     def finish(self, outputs: Sequence[Value]) -> Graph:
         return remove_dead_code(super().finish(outputs))
 
-    def keep_first(self, x: Value, how_many: Value) -> Value:
-        """Cuts the first axis down to a size that the data decides."""
-        if greatest(x.shape[0]) == 0:
+    def keep_first(self, x: Value, how_many: Value, axis: int = 0) -> Value:
+        """Cuts an axis down to a size that the data decides."""
+        if greatest(x.shape[axis]) == 0:
             return x
-        return self.truncate(x, 0, how_many, f"count{next(self._measures)}")
+        return self.truncate(x, axis, how_many, f"count{next(self._measures)}")
 
     @property
     def measured(self) -> set[Expr]:

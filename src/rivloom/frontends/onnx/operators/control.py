@@ -9,12 +9,13 @@ import onnx_ir as ir
 from rivloom.errors import Error
 from rivloom.expr import Dim, as_dim, as_index, greatest, maximum
 from rivloom.expr.dtypes import BOOL, I32, I64
-from rivloom.frontends.onnx.axes import one_each, resolve_axis, slice_axis
+from rivloom.frontends.onnx.axes import one_each, replaced, resolve_axis, slice_axis
 from rivloom.frontends.onnx.bodies import CountedLoop, captured_by, closed
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.containers import Operand, as_tensor
 from rivloom.frontends.onnx.lookup import filled, move_axis, put, size_of, stack, take
 from rivloom.frontends.onnx.operators.arithmetic import convert
+from rivloom.frontends.onnx.operators.shapes import concat
 from rivloom.frontends.onnx.registry import Ints, RunTimeValueError, known_elements, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
@@ -33,12 +34,38 @@ def if_(
     if condition.data is not None:
         # The other branch need not even make sense for these shapes.
         return builder.inline(then_branch if condition.data else else_branch, ())
+    inners = builder.nested(), builder.nested()
+    branches = inners[0].translate(then_branch), inners[1].translate(else_branch)
+    uneven = _uneven_axes(*branches)
     bodies = []
-    for branch in (then_branch, else_branch):
-        inner = builder.nested()
-        bodies.append(inner.finish(inner.translate(branch)))
+    for inner, outputs in zip(inners, branches, strict=True):
+        inner.source = builder.source
+        sizes = [size_of(inner, outputs[at].shape[axis]) for at, axis, _ in uneven]
+        for at, axis, room in uneven:
+            outputs[at] = _extended(inner, outputs[at], axis, room)
+        bodies.append(inner.finish(outputs + sizes))
     captured = captured_by(*bodies)
-    return builder.add(ops.If(*(closed(body, captured) for body in bodies)), condition, *captured)
+    results = [*builder.add(ops.If(*(closed(b, captured) for b in bodies)), condition, *captured)]
+    count = len(branches[0])
+    for (at, axis, _), size in zip(uneven, results[count:], strict=True):
+        results[at] = builder.keep_first(results[at], size, axis)
+    return results[:count]
+
+
+def _uneven_axes(then: Sequence[Value], otherwise: Sequence[Value]) -> list[tuple[int, int, int]]:
+    """Each output and axis whose size depends on the branch, and the most that it can be."""
+    return [
+        (at, axis, max(map(greatest, sizes)))
+        for at, (a, b) in enumerate(zip(then, otherwise, strict=False))
+        if a.rank == b.rank
+        for axis, sizes in enumerate(zip(a.shape, b.shape, strict=True))
+        if sizes[0] != sizes[1]
+    ]
+
+
+def _extended(builder: Builder, x: Value, axis: int, size: int) -> Value:
+    rest = filled(builder, 0, x.dtype, replaced(x.shape, axis, size - x.shape[axis]))
+    return concat(builder, x, rest, axis=axis)
 
 
 @operator("Loop")
