@@ -108,6 +108,18 @@ def _narrow_vector(value: Expr, site: Site) -> Expr | None:
     return None
 
 
+def _widen_vector(value: Expr, site: Site) -> Expr | None:
+    """Sign extension by half serves for every other."""
+    source, to = _operand_type(value), value.dtype
+    if not site.in_vector or value.op != "cast" or not (source.is_integer and to.is_integer):
+        return None
+    if to.bits > 2 * source.bits:
+        return cast(cast(value.args[0], integer(2 * source.bits)), to)
+    if to.bits == 2 * source.bits and not source.is_signed:
+        return cast(cast(value.args[0], integer(source.bits)), to) & source.limits[1]
+    return None
+
+
 def _convert_in_steps(value: Expr, site: Site) -> Expr | None:
     if value.op not in ("cast", "rint"):
         return None
@@ -234,6 +246,7 @@ REWRITES: tuple[Rewrite, ...] = (
     _compute_in_words,
     _resize_scalar,
     _narrow_vector,
+    _widen_vector,
     _convert_in_steps,
     _compute_in_f32,
     _compare_otherwise,
