@@ -54,7 +54,7 @@ def fold_node(node: Node) -> tuple[Value, ...] | None:
     arrays = [value.data for value in node.inputs if value.data is not None]
     sizes = [value.type.size for value in node.outputs]
     is_symbolic = any(isinstance(size, Expr) for value in node.outputs for size in value.shape)
-    if len(arrays) < len(node.inputs) or node.op.bodies or is_symbolic:
+    if len(arrays) < len(node.inputs) or not node.op.folds or is_symbolic:
         return None
     if not _free_variables(node) <= set(axes_of(node.outputs[0].shape)):
         return None
@@ -204,7 +204,9 @@ def apply_view(op: ops.View, source: Array, dims: Dims) -> Array:
     if set(strides) <= set(axes):
         origin = {**dims, **{axis: 0 for axis in axes if axis.op == "var"}}
         first = _trailing(source, [slice(evaluate_dim(index, origin), None) for index in op.index])
-        return as_strided(first, sizes, [strides.get(axis, 0) for axis in axes], writeable=False)
+        bits = first.view(f"u{first.itemsize}")  # NumPy cannot stride over every narrow float
+        steps = [strides.get(axis, 0) for axis in axes]
+        return as_strided(bits, sizes, steps, writeable=False).view(source.dtype)
     _, variables = _grid(op.shape, dims)
     return np.broadcast_to(source[tuple(evaluate(i, variables) for i in op.index)], sizes)
 

@@ -91,6 +91,11 @@ class Op:
         return self
 
     @property
+    def folds(self) -> bool:
+        """Whether to evaluate it at compile time if its inputs are constant."""
+        return not self.bodies
+
+    @property
     def defines(self) -> Expr | None:
         """The dimension that gets its value here, if one does."""
         return None
@@ -151,6 +156,8 @@ class Model:
     """What was assumed on the user's behalf."""
     consts: Mapping[str, Array] = field(default_factory=dict)
     """The source's inputs that the user fixed, and that the graph therefore lacks."""
+    scales: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+    """The scale and zero point that the source declares for an input or an output, by its name."""
 
     @cached_property
     def computed_dims(self) -> tuple[Expr, ...]:
