@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from math import ceil
+from dataclasses import replace
+from functools import partial
+from math import ceil, inf
 
 import numpy as np
 
@@ -19,14 +21,16 @@ from rivloom.expr import (
     Dim,
     Expr,
     binary,
-    fma,
     greatest,
+    loads_in,
     product,
+    rint,
     substitute,
     vector_var,
 )
+from rivloom.expr.dtypes import F32, I32
 from rivloom.expr.index import dot
-from rivloom.graph.ops import identity_of
+from rivloom.graph.ops import anchor_result, identity_of
 from rivloom.graph.views import strides_of
 from rivloom.kernels.contraction import Contraction, Point, contraction_of
 from rivloom.kernels.kernel import KernelBuilder, Packed, Problem, Solution
@@ -35,7 +39,10 @@ from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import (
     MAX_RUNS,
     Epilogue,
+    as_factor,
+    factor_type,
     is_tileable,
+    multiply_add,
     panel_count,
     panel_length,
     tap_loops,
@@ -55,11 +62,12 @@ def channelwise_kernel(problem: Problem, selector: Selector) -> Solution | None:
         or not is_tileable(builder, contraction)
     ):
         return None
-    step = _sample_step(contraction)
+    contraction, widths = _vectorizable_form(builder, contraction)
     candidates = [
         (cycles, rows, lanes)
-        for lanes in lanes_for(builder, step, contraction.columns.stop)
+        for lanes in widths
         for rows, cycles in _estimates(contraction, lanes).items()
+        if cycles < inf
     ]
     if not candidates:
         return None
@@ -69,8 +77,40 @@ def channelwise_kernel(problem: Problem, selector: Selector) -> Solution | None:
     return Solution(kind, f"{rows}x{lanes.count} tile", (builder.kernel(),))
 
 
+def _vectorizable_form(
+    builder: KernelBuilder, contraction: Contraction
+) -> tuple[Contraction, list[Lanes]]:
+    """A vector unit that cannot multiply integers lane by lane may sum small ones in floats."""
+
+    def widths(form: Contraction) -> list[Lanes]:
+        return lanes_for(builder, partial(_sample_step, form), form.columns.stop)
+
+    own = widths(contraction)
+    if any(lanes.in_vectors for lanes in own) or not _is_exact_in_floats(contraction):
+        return contraction, own
+    total = {anchor_result(I32): rint(anchor_result(F32), I32)}
+    real = replace(contraction, accumulator=F32, epilogue=substitute(contraction.epilogue, total))
+    others = [lanes for lanes in widths(real) if lanes.in_vectors]
+    return (real, others) if others else (contraction, own)
+
+
+def _is_exact_in_floats(contraction: Contraction) -> bool:
+    left, right = contraction.left, contraction.right
+    if right is None or contraction.accumulator is not I32:
+        return False
+    return contraction.taps * _magnitude(left) * _magnitude(right) <= 1 << 24
+
+
+def _magnitude(element: Expr) -> int:
+    if element.op == "sub":
+        return sum(map(_magnitude, element.args))
+    return max(map(abs, element.interval))
+
+
 def _step(contraction: Contraction, total: Expr, x: Expr, weight: Expr | None) -> Expr:
-    return binary(contraction.combine, total, x) if weight is None else fma(x, weight, total)
+    return (
+        binary(contraction.combine, total, x) if weight is None else multiply_add(x, weight, total)
+    )
 
 
 def _uses(run: Run) -> dict[int, list[tuple[int, int]]]:
@@ -83,14 +123,16 @@ def _uses(run: Run) -> dict[int, list[tuple[int, int]]]:
     return dict(sorted(uses.items()))
 
 
-def _sample_step(contraction: Contraction) -> Expr:
-    total, x, weight = (vector_var(name, contraction.left.dtype) for name in ("sum", "x", "w"))
+def _sample_step(contraction: Contraction, in_vectors: bool) -> Expr:
+    x, weight = (vector_var(name, factor_type(contraction, in_vectors)) for name in "xw")
+    total = vector_var("sum", contraction.accumulator)
     return _step(contraction, total, x, None if contraction.right is None else weight)
 
 
 def _estimates(contraction: Contraction, lanes: Lanes) -> dict[int, float]:
     """Cycles for one line of outputs, for each height of tile that the registers allow."""
-    arithmetic, load = lanes.timing(_sample_step(contraction)), lanes.load_timing("data")
+    arithmetic = lanes.timing(_sample_step(contraction, lanes.in_vectors))
+    load = lanes.load_timing("data", loads_in(contraction.left)[0].dtype)
     epilogue, width = Epilogue(contraction, lanes).cycles, contraction.width
     weights = 0 if contraction.right is None else width.window.size
 
@@ -155,27 +197,29 @@ def _emit(contraction: Contraction, across: Lanes, rows: int) -> None:
                     builder.assign(total, identity_of(contraction.combine, dtype))
                 weight = _weight_template(builder, contraction, lanes, panel)
                 with tap_loops(builder, contraction.lines, point) as inputs:
-                    _emit_line(builder, contraction, run, totals, inputs, weight)
+                    _emit_line(across, contraction, run, totals, inputs, weight)
                 epilogue.emit(totals, point, length)
 
 
 def _emit_line(
-    builder: KernelBuilder,
+    lanes: Lanes,
     contraction: Contraction,
     run: Run,
     totals: Sequence[Expr],
     point: Point,
     weight: Expr | None,
 ) -> None:
-    width, column = contraction.width, contraction.columns.variable
+    builder, width, column = lanes.builder, contraction.width, contraction.columns.variable
+    factor = factor_type(contraction, lanes.in_vectors)
+    left = as_factor(contraction.left, factor)
     origin = width.window.position(point[width.variable], 0)
     weights: dict[int, Expr] = {}
     for distance, uses in _uses(run).items():
         where = {**point, width.variable: origin + distance, column: point[column] + LANE}
         with builder.when(run.is_inside(width, origin, uses[0][1])):
-            x = builder.let("x", substitute(contraction.left, where), vector=True)
+            x = builder.let("x", substitute(left, where), vector=True)
             for row, tap in uses:
                 if weight is not None and tap not in weights:
-                    element = substitute(weight, {**point, width.tap: tap})
+                    element = substitute(as_factor(weight, factor), {**point, width.tap: tap})
                     weights[tap] = builder.let("w", element, vector=True)
                 builder.assign(totals[row], _step(contraction, totals[row], x, weights.get(tap)))

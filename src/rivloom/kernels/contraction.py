@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rivloom.expr import Array, Dim, Expr, as_dim, greatest, product, substitute, var, walk
+from rivloom.expr import Array, Dim, DType, Expr, as_dim, greatest, product, substitute, var, walk
 from rivloom.expr.dtypes import INDEX
 from rivloom.graph import ops
 from rivloom.graph.interpreter import apply_view
@@ -45,6 +45,7 @@ class Contraction:
     combine: str
     place: Expr
     epilogue: Expr
+    accumulator: DType
 
     @property
     def lines(self) -> tuple[Slide, ...]:
@@ -100,14 +101,17 @@ def _build(
         taps = [Axis(slide.tap, slide.window.size) for slide in slides]
         weights = _weights(builder, op.operands[1].at(indices[2]), [*groups, *taps, depth, columns])
     place, epilogue = builder.output.at(indices[0]), builder.in_memory(op.epilogue).at(indices[0])
-    return Contraction(*axes, left, right[0] if right else None, weights, combine, place, epilogue)
+    assert op.anchor is not None
+    (result,) = op.anchor.infer(*(operand.type for operand in op.operands))
+    operands = left, right[0] if right else None, weights
+    return Contraction(*axes, *operands, combine, place, epilogue, result.dtype)
 
 
 def _weights(builder: KernelBuilder, element: Expr, axes: Sequence[Axis]) -> Weights | None:
     shape: Shape = tuple(axis.stop for axis in axes)
     static = all(isinstance(size, int) for size in shape)
     static = static and element.variables <= {axis.variable for axis in axes}
-    if not static or not builder.problem.inputs[element.value].is_constant:
+    if not static or element.op != "load" or not builder.problem.inputs[element.value].is_constant:
         return None
     renamed = dict(zip((axis.variable for axis in axes), axes_of(shape), strict=True))
     view = ops.View(shape, substitute(element, renamed).args)

@@ -28,7 +28,6 @@ from rivloom.expr import (
     ceildiv,
     const,
     equal,
-    fma,
     greatest,
     least,
     maximum,
@@ -43,7 +42,16 @@ from rivloom.kernels.gemm_schedule import GemmSchedule, blocked_extent, choose_g
 from rivloom.kernels.kernel import KernelBuilder, Packed, Problem, Solution
 from rivloom.kernels.lanes import Lanes
 from rivloom.kernels.sliding import Run, tile_runs
-from rivloom.kernels.tiles import Epilogue, is_tileable, panel_count, panel_length, tap_loops
+from rivloom.kernels.tiles import (
+    Epilogue,
+    as_factor,
+    factor_type,
+    is_tileable,
+    multiply_add,
+    panel_count,
+    panel_length,
+    tap_loops,
+)
 
 _TILES_WORTH_PACKING = 3
 """A right operand that is not constant is copied to a panel if this many tiles will read it."""
@@ -83,7 +91,8 @@ class _Gemm:
     def __init__(self, contraction: Contraction, schedule: GemmSchedule, lanes: Lanes) -> None:
         self._builder, self._contraction, self._schedule = lanes.builder, contraction, schedule
         self._lanes = lanes
-        self._dtype = contraction.left.dtype
+        self._dtype = contraction.accumulator
+        self._factor = factor_type(contraction, lanes.in_vectors)
         self._runs = tile_runs(contraction.width, schedule.rows)
         self._tiles = sum(greatest(run.count) for run in self._runs)
         self._by_lines = blocked_extent(contraction, schedule.rows)[0]
@@ -159,14 +168,13 @@ class _Gemm:
         """Where the weights of one block come from. Emits their packing if that is needed."""
         builder, contraction, schedule = self._builder, self._contraction, self._schedule
         size, strides = product(self._block_shape), strides_of(self._block_shape)
+        right = contraction.right
+        assert right is not None
 
         def in_place(taps: Point, k: Dim, tap: Dim) -> Expr:
-            assert contraction.right is not None
             column, depth = contraction.columns.variable, contraction.depth.variable
             where = {column: point[column] + LANE, depth: block * schedule.depth_block + k}
-            return substitute(
-                contraction.right, {**point, **taps, **where, contraction.width.tap: tap}
-            )
+            return substitute(right, {**point, **taps, **where, contraction.width.tap: tap})
 
         def offset(taps: Point, k: Dim, tap: Dim) -> Expr:
             return dot([*(taps[line.tap] for line in contraction.lines), k, tap, LANE], strides)
@@ -181,14 +189,14 @@ class _Gemm:
             pack = Packed(
                 contraction.weights.position, partial(_pack, contraction.weights, taps, schedule)
             )
-            packed = builder.packed(self._dtype, product(shape) * size, pack)
+            packed = builder.packed(right.dtype, product(shape) * size, pack)
             index = [*(point[group.variable] for group in contraction.groups), panel, block]
             base = dot(index, strides_of(shape)) * size
             return lambda taps, k, tap: packed[base + offset(taps, k, tap)]
         tiles = schedule.row_block * (self._tiles if self._by_lines else 1)
         if tiles < _TILES_WORTH_PACKING or builder.problem.frugal or not builder.target.caches:
             return in_place
-        copy = builder.scratch("panel", self._dtype, size)
+        copy = builder.scratch("panel", right.dtype, size)
         extents = (*self._block_shape[:-3], self._depth_of(block), self._block_shape[-2])
         with builder.loops("pack", extents) as (*line_taps, k, tap):
             at = {line.tap: value for line, value in zip(contraction.lines, line_taps, strict=True)}
@@ -238,16 +246,18 @@ class _Gemm:
         builder, contraction, width = self._builder, self._contraction, self._contraction.width
         origin = width.window.position(point[width.variable], 0)
         where = {**point, contraction.depth.variable: block * self._schedule.depth_block + k}
+        left = as_factor(contraction.left, self._factor)
         scalars: dict[int, Expr] = {}
         for tap, distances in enumerate(zip(*run.reads, strict=True)):
             if all(distance is None for distance in distances):
                 continue
             with builder.when(run.is_inside(width, origin, tap)):
-                vector = builder.let("w", weights(point, k, tap), vector=True)
+                weight = as_factor(weights(point, k, tap), self._factor)
+                vector = builder.let("w", weight, vector=True)
                 for total, distance in zip(totals, distances, strict=True):
                     if distance is None:
                         continue
                     if distance not in scalars:
                         at = {**where, width.variable: origin + distance}
-                        scalars[distance] = builder.let("x", substitute(contraction.left, at))
-                    builder.assign(total, fma(scalars[distance], vector, total))
+                        scalars[distance] = builder.let("x", substitute(left, at))
+                    builder.assign(total, multiply_add(scalars[distance], vector, total))

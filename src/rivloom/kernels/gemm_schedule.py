@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import ceil, inf, lcm, prod
 
-from rivloom.expr import DType, Expr, fma, greatest, var, vector_var
+from rivloom.expr import Expr, greatest, loads_in, var, vector_var
 from rivloom.kernels.contraction import Contraction
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.lanes import Lanes, lanes_for
 from rivloom.kernels.sliding import Run, tile_runs
-from rivloom.kernels.tiles import MAX_RUNS, Epilogue
+from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add
 
 _STEPS_PER_ITERATION = 16
 """Unrolling further gains about 2% and doubles the code."""
@@ -54,7 +55,7 @@ def choose_gemm_schedule(
 ) -> tuple[GemmSchedule, Lanes] | None:
     """None if the target cannot multiply and accumulate this type."""
     best, least_cycles = None, inf
-    for lanes in lanes_for(builder, _step(contraction.left.dtype), contraction.columns.stop):
+    for lanes in lanes_for(builder, partial(_step, contraction), contraction.columns.stop):
         model = _Model(contraction, lanes)
         for schedule in model.schedules():
             if (cycles := model.cycles(schedule)) < least_cycles:
@@ -62,8 +63,9 @@ def choose_gemm_schedule(
     return best
 
 
-def _step(dtype: DType) -> Expr:
-    return fma(var("a", dtype), vector_var("b", dtype), vector_var("c", dtype))
+def _step(contraction: Contraction, in_vectors: bool) -> Expr:
+    dtype, total = factor_type(contraction, in_vectors), vector_var("c", contraction.accumulator)
+    return multiply_add(var("a", dtype), vector_var("b", dtype), total)
 
 
 def _balanced(total: int, limit: int, multiple: int = 1) -> int:
@@ -77,15 +79,18 @@ class _Model:
 
     def __init__(self, contraction: Contraction, lanes: Lanes) -> None:
         self._builder, self._contraction, self._lanes = lanes.builder, contraction, lanes.count
-        self._size = lanes.dtype.bits // 8
+        assert contraction.right is not None
+        stored = loads_in(contraction.right)[0].dtype
+        self._size, self._sum_size = stored.bits // 8, lanes.dtype.bits // 8
         self._groups, self._instructions = lanes.capacity, lanes.instructions
         self._depth = greatest(contraction.depth.stop)
         self._panels = ceil(greatest(contraction.columns.stop) / lanes.count)
         self._lines = prod(greatest(line.outputs) for line in contraction.lines)
         # Blocking for the caches needs scratch memory.
         self._caches = [] if lanes.builder.problem.frugal else lanes.builder.target.caches
-        self._fma, self._store = lanes.timing(_step(lanes.dtype)), lanes.store_timing()
-        self._load = lanes.load_timing("weights" if contraction.weights else "data")
+        self._fma = lanes.timing(_step(contraction, lanes.in_vectors))
+        self._store = lanes.store_timing()
+        self._load = lanes.load_timing("weights" if contraction.weights else "data", stored)
         self._epilogue = Epilogue(contraction, lanes).cycles
 
     def schedules(self) -> Iterator[GemmSchedule]:
@@ -130,7 +135,7 @@ class _Model:
         if blocked_extent(contraction, rows)[0]:
             window, rows = contraction.lines[-1].window, greatest(contraction.width.outputs)
             inputs = greatest(contraction.width.inputs) * min(window.stride, window.size)
-        return (inputs * self._depth + rows * self._lanes) * self._size
+        return inputs * self._depth * self._size + rows * self._lanes * self._sum_size
 
     def cycles(self, schedule: GemmSchedule) -> float:
         runs = tile_runs(self._contraction.width, schedule.rows)
@@ -164,7 +169,7 @@ class _Model:
         weights = self._panels * contraction.taps * self._depth * self._lanes * self._size
         inputs = units * self._bytes_per_unit(schedule.rows)
         spills = ceil(self._depth / schedule.depth_block) - 1
-        sums = 2 * spills * self._panels * tiles * schedule.rows * self._lanes * self._size
+        sums = 2 * spills * self._panels * tiles * schedule.rows * self._lanes * self._sum_size
         sources = [*self._caches[1:], target.memory[target.home_of("data")]]
         cycles = 0.0
         for cache, source in zip(self._caches, sources, strict=False):

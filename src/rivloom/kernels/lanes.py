@@ -3,12 +3,14 @@ instruction for the work, a few scalar registers that stand in for them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import ceil, inf
 
-from rivloom.expr import LANE, Dim, DType, Expr, as_dim, greatest, vector_var
+from rivloom.backend.selector import Selector
+from rivloom.expr import LANE, Dim, DType, Expr, as_dim, binary, greatest, var, vector_var
+from rivloom.expr.dtypes import F32, I32
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed
 from rivloom.loops.ir import Buffer
@@ -63,8 +65,10 @@ class Lanes:
         one = self.builder.selector.timing(at_lane(value, 0), 0, place)
         return replace(one, occupancy=one.occupancy * self.count)
 
-    def load_timing(self, content: Content) -> Timing:
+    def load_timing(self, content: Content, dtype: DType | None = None) -> Timing:
         """Of consecutive elements, from the first cache or else from the memory that holds them."""
+        if dtype is not None and dtype is not self.dtype:
+            return replace(self, dtype=dtype).load_timing(content)
         target, timing = self.builder.target, self.timing(self.element)
         if target.caches:
             return timing
@@ -94,8 +98,10 @@ class Lanes:
             self.builder.emit(statement)
 
 
-def lanes_for(builder: KernelBuilder, step: Expr, columns: Dim) -> list[Lanes]:
-    """The widths at which the target can do `step`, the work of a tile's inner loop."""
+def lanes_for(builder: KernelBuilder, step_in: Callable[[bool], Expr], columns: Dim) -> list[Lanes]:
+    """The widths at which the target can do the work of a tile's inner loop. `step_in` gives that
+    work for vectors, or for scalars."""
+    step = step_in(True)
     widths = builder.vector_widths(step.dtype.bits)
     useful = [count for count in widths if count == widths[0] or count < 2 * greatest(columns)]
     vectors = [Lanes(builder, step.dtype, count, True) for count in useful]
@@ -104,8 +110,18 @@ def lanes_for(builder: KernelBuilder, step: Expr, columns: Dim) -> list[Lanes]:
     scalars = [Lanes(builder, step.dtype, count, False) for count in counts]
 
     def possible(lanes: Lanes) -> bool:
-        return max(lanes.cost(step), lanes.cost(lanes.element, into=lanes.element)) < inf
+        moving = lanes.cost(lanes.element, into=lanes.element)
+        return max(lanes.cost(step_in(lanes.in_vectors)), moving) < inf
 
     if len(builder.selector.in_machine_types(step)) != 1:
         return []
     return list(filter(possible, vectors)) or list(filter(possible, scalars))
+
+
+def prefers_fixed_point(selector: Selector) -> bool:
+    """Whether the target's widest unit, vector or scalar, can scale by integers but not floats."""
+    lanes = selector.target.vlen // 32 if selector.target.instruction_set.elen else 0
+    real, whole = ((vector_var if lanes else var)("x", dtype) for dtype in (F32, I32))
+    products = real * real, binary("mulh", whole, whole)
+    by_floats, by_integers = (selector.cost(product, lanes) < inf for product in products)
+    return by_integers and not by_floats

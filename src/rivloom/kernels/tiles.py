@@ -6,10 +6,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import ceil, inf
 
-from rivloom.expr import LANE, Dim, Expr, as_dim, ceildiv, loads_in, minimum, substitute, vector_var
+from rivloom.expr import (
+    LANE,
+    Dim,
+    DType,
+    Expr,
+    as_dim,
+    cast,
+    ceildiv,
+    fma,
+    loads_in,
+    minimum,
+    substitute,
+    vector_var,
+)
 from rivloom.expr.build import replace_loads
-from rivloom.expr.dtypes import BOOL
+from rivloom.expr.dtypes import BOOL, I8, I16, I32, U8
 from rivloom.graph.ops import anchor_result
+from rivloom.graph.passes.place_widenings import is_widening
 from rivloom.kernels.contraction import Contraction, Point
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.lanes import Lanes
@@ -21,15 +35,39 @@ MAX_RUNS = 8
 MAX_UNROLLED_TAPS = 32
 
 _LONGEST_UNROLLED_EPILOGUE = 10
+_FIT_IN_HALVES = (I8, U8, I16)
 
 
 def is_tileable(builder: KernelBuilder, contraction: Contraction) -> bool:
-    """Whether the taps along the width can be unrolled, and the operands need no conversion."""
-    op, width = builder.problem.op, contraction.width
-    assert op.anchor is not None
-    (result,) = op.anchor.infer(*(operand.type for operand in op.operands))
-    same_types = all(operand.element.dtype is result.dtype for operand in op.operands)
-    return same_types and width.window.size <= MAX_UNROLLED_TAPS
+    """Whether the taps along the width can be unrolled, and the operands at most need widening."""
+    total, types = contraction.accumulator, [x.element.dtype for x in builder.problem.op.operands]
+    fit = all(t is total or (total is I32 and t in _FIT_IN_HALVES) for t in types)
+    return fit and contraction.width.window.size <= MAX_UNROLLED_TAPS
+
+
+def factor_type(contraction: Contraction, in_vectors: bool) -> DType:
+    """The type in which registers hold the operands. Vector units multiply halves into words."""
+    operands = contraction.left, contraction.right
+    narrow = all(x is not None and x.dtype in _FIT_IN_HALVES for x in operands)
+    widens = in_vectors and narrow and contraction.accumulator is I32
+    return I16 if widens else contraction.accumulator
+
+
+def as_factor(element: Expr, dtype: DType) -> Expr:
+    """An operand in `dtype`. A widening goes there in one step, and not by way of its own type."""
+    if element.dtype is dtype or not is_widening(element):
+        return cast(element, dtype)
+    if element.op == "cast":
+        is_exact = element.dtype.is_signed or not element.args[0].dtype.is_signed
+        return cast(element.args[0] if is_exact else element, dtype)
+    (low, high), (least_zero, most_zero) = (arg.interval for arg in element.args)
+    if element.dtype.limits[0] <= low - most_zero and high - least_zero <= element.dtype.limits[1]:
+        return as_factor(element.args[0], dtype) - as_factor(element.args[1], dtype)
+    return cast(element, dtype)
+
+
+def multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
+    return fma(cast(a, total.dtype), cast(b, total.dtype), total)
 
 
 def panel_length(contraction: Contraction, panel: Dim, lanes: int) -> Dim:
@@ -67,7 +105,7 @@ class Epilogue:
         value, place = (substitute(e, spread) for e in (contraction.epilogue, contraction.place))
         self.cycles = lanes.cost(value, into=place)
         """For one row."""
-        self._in_lanes = self.cycles < inf
+        self._in_lanes = self.cycles < inf and (place.varying or not lanes.in_vectors)
         if not self._in_lanes:
             one = self._builder.selector.cost(contraction.epilogue, into=contraction.place)
             self.cycles = 2 * lanes.count * one

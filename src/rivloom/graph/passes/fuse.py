@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rivloom.expr import Expr, as_dim, linear_in, load, loads_in, replace_loads, substitute, walk
+from rivloom.expr.dtypes import I32
 from rivloom.expr.index import dot, product
 from rivloom.expr.math import FUNCTIONS
 from rivloom.graph import ops
@@ -18,6 +19,7 @@ from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
 from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.passes.layout import Layouts, wants_channels_last
+from rivloom.graph.passes.place_widenings import TAKES_WIDENING, is_widening
 from rivloom.graph.rewrite import sources_of
 from rivloom.graph.views import is_affine
 
@@ -98,11 +100,17 @@ def _can_read_through(reader: Node, position: int, view: Node, layouts: Layouts)
         return _is_small(formula)
     if not _reads_affinely(formula, view.inputs, layouts):
         return False
-    if position or not wants_channels_last(reader.op) or formula.shape[1] == 1:
+    if position or not _walks_channels(reader, layouts) or formula.shape[1] == 1:
         return True
     offset = dot(formula.element.args, layouts.strides(view.inputs[0]))
     along_channels = linear_in(offset, axes_of(formula.shape)[1])
     return along_channels is not None and as_dim(along_channels[0]) == 1
+
+
+def _walks_channels(node: Node, layouts: Layouts) -> bool:
+    if isinstance(node.op, ops.Elementwise) and is_widening(node.op.expr):
+        return node.output.rank > 2 and layouts[node.output][-1] == 1
+    return wants_channels_last(node.op)
 
 
 def _as_fused(node: Node, operands: Sequence[Formula]) -> Fused:
@@ -164,6 +172,13 @@ def _merged(producer: Node, reader: Node, layouts: Layouts) -> Node | None:
     return Node(op, tuple(inputs), reader.outputs, sources_of((main, other)))
 
 
+def _requantizes(op: Fused) -> bool:
+    """Such work belongs with the sums that it narrows, or those would be stored in its place."""
+    element = op.epilogue.element
+    is_narrow = element.dtype.is_integer and element.dtype.bits <= 16
+    return is_narrow and any(found.dtype is I32 for found in loads_in(element))
+
+
 def _may_merge(producer: Fused, reader: Fused, position: int) -> bool:
     """Whether the reader takes each of the producer's elements once, where it can compute."""
     reads: list[tuple[bool, Shape, Expr]] = [
@@ -175,9 +190,11 @@ def _may_merge(producer: Fused, reader: Fused, position: int) -> bool:
     if len(reads) != 1:
         return False
     ((in_epilogue, shape, found),) = reads
-    if producer.anchor is not None:
+    if producer.anchor is not None or _requantizes(producer):
         in_place = shape == producer.epilogue.shape and found.args == axes_of(shape)
         return in_place and reader.anchor is None and isinstance(producer.anchor, _TAKES_EPILOGUE)
+    if not in_epilogue and isinstance(reader.anchor, TAKES_WIDENING):
+        return is_widening(producer.epilogue.element)
     if product(shape) != producer.epilogue.type.size:
         return False
     return isinstance(reader.anchor, _TAKES_EPILOGUE if in_epilogue else _TAKES_PROLOGUE)
