@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rivloom.expr import Array, Dim, Expr
 from rivloom.graph.ir import Shape, TensorType
@@ -19,6 +19,9 @@ class Port:
 
     name: str
     type: TensorType
+    scale: float = 1.0
+    zero_point: int = 0
+    """An element means `scale * (stored value - zero_point)`."""
 
 
 @dataclass(frozen=True)
@@ -116,3 +119,5 @@ class Compiled:
     custom_instructions: tuple[CustomUse, ...]
     dumps: dict[str, str]
     """The text of each IR after each stage, by file name, if it was asked for."""
+    steps: dict[str, float] = field(default_factory=dict)
+    """One quantization step of each tensor, by name, whose rounding the model leaves open."""

@@ -13,7 +13,7 @@ from rivloom.backend.generate import Code, generate_code
 from rivloom.backend.machine import MachineFunction, format_machine_function
 from rivloom.backend.selector import Selector
 from rivloom.compiled import Compiled, Port
-from rivloom.graph.ir import Graph, Model
+from rivloom.graph.ir import Graph, Model, Value
 from rivloom.graph.passes.common_subexpressions import merge_common_subexpressions
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.passes.expand_composites import expand_composites
@@ -23,15 +23,19 @@ from rivloom.graph.passes.fold_padding import fold_padding
 from rivloom.graph.passes.fuse import fuse
 from rivloom.graph.passes.layout import Layouts, choose_layouts
 from rivloom.graph.passes.narrow_types import replace_narrow_types
+from rivloom.graph.passes.place_widenings import place_widenings
 from rivloom.graph.passes.recover_norms import recover_norms
 from rivloom.graph.passes.separate_outputs import separate_outputs
 from rivloom.graph.printer import format_graph
 from rivloom.graph.rewrite import in_every_body
 from rivloom.graph.verify import verify_graph
+from rivloom.kernels.lanes import prefers_fixed_point
 from rivloom.kernels.rowwise import has_rowwise_kernel
 from rivloom.loops import ir
 from rivloom.loops.printer import format_module
 from rivloom.planning import Planned, plan_model, port_bytes, require_ram
+from rivloom.quant.integer_nodes import make_integer_nodes
+from rivloom.quant.ports import port_scales, rounding_steps
 from rivloom.targets import Target
 from rivloom.validate.program import validate_module, validate_program
 
@@ -40,8 +44,9 @@ def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Gr
     def everywhere(rewrite: Callable[..., Graph], **options: object) -> Callable[[Graph], Graph]:
         return partial(in_every_body, rewrite=partial(rewrite, **options))
 
-    narrow = selector.types_lacking()
+    narrow, fixed_point = selector.types_lacking(), partial(prefers_fixed_point, selector)
     return {
+        "integer-nodes": everywhere(make_integer_nodes, fixed_point=fixed_point),
         "fold-constants": everywhere(fold_constants),
         "common-subexpressions": everywhere(merge_common_subexpressions),
         "dead-code": everywhere(remove_dead_code),
@@ -52,6 +57,7 @@ def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Gr
         "narrow-types": partial(replace_narrow_types, narrow=narrow),
         "separate-outputs": everywhere(separate_outputs),
         "layout": everywhere(choose_layouts, layouts=layouts),
+        "place-widenings": everywhere(place_widenings, layouts=layouts),
         "fuse": everywhere(fuse, layouts=layouts),
     }
 
@@ -85,10 +91,15 @@ def compile_model(
 
     planned, code = _generate(replace(model, graph=graph), layouts, selector, max_ram, dumps)
     module, lowered = planned.module, planned.lowered
+    scales = port_scales(model)
+
+    def port(name: str, value: Value) -> Port:
+        return Port(name, value.type, *scales.get(name, ()))
+
     compiled = Compiled(
         target,
-        inputs=tuple(Port(value.name, value.type) for value in model.graph.inputs),
-        outputs=tuple(map(Port, model.output_names, (value.type for value in model.graph.outputs))),
+        inputs=tuple(port(value.name, value) for value in model.graph.inputs),
+        outputs=tuple(map(port, model.output_names, model.graph.outputs)),
         dims=model.dims,
         computed_dims=model.computed_dims,
         notices=model.notices,
@@ -100,6 +111,7 @@ def compile_model(
         layers=tuple(step.layer(module.places) for step in lowered.steps),
         custom_instructions=custom_uses(selector, code.assembly),
         dumps=dumps.files,
+        steps=rounding_steps(model),
     )
     validate_program(compiled, module)
     return compiled

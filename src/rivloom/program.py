@@ -31,7 +31,14 @@ from rivloom.runners.index_limits import index_limits
 from rivloom.runners.probes import Probes, Trace
 from rivloom.runners.reference import identify
 from rivloom.runners.result import Result
-from rivloom.runners.verification import Verification, choose_model, verify_layers, verify_outputs
+from rivloom.runners.verification import (
+    Verification,
+    amplifies_rounding,
+    choose_model,
+    verify_layers,
+    verify_outputs,
+    verify_quantized,
+)
 from rivloom.targets import DEFAULT_TARGET, load_target
 from rivloom.targets.quantities import BYTES
 
@@ -108,6 +115,8 @@ class Program:
         given = None if model is None else readable(model, None, Bindings())
         source, notices = choose_model(bundle, given, self._model)
         feed = replace(feed, notices=(*notices, *feed.notices))
+        if amplifies_rounding(bundle):
+            return verify_quantized(bundle, source, feed, tolerance, run(bundle, feed, 1))
         if per_layer:
             return verify_layers(bundle, source, feed, tolerance)
         return verify_outputs(bundle, source, feed, tolerance, run(bundle, feed, 1))

@@ -10,10 +10,11 @@ from typing import Any
 from onnx import ModelProto
 
 from rivloom.expr import Array
-from rivloom.frontends import onnx
+from rivloom.frontends import onnx, tflite
 from rivloom.frontends.onnx.reference import run_onnxruntime
 from rivloom.frontends.onnx.survey import survey_model
 from rivloom.frontends.survey import Survey
+from rivloom.frontends.tflite.reference import run_litert
 from rivloom.graph.ir import Model
 from rivloom.options import Bindings
 
@@ -34,7 +35,8 @@ class Format:
 
 
 _ONNX = Format(onnx.import_model, "onnxruntime", run_onnxruntime, survey_model)
-_BY_SUFFIX = {".onnx": _ONNX, ".onnxtxt": _ONNX}
+_TFLITE = Format(tflite.import_model, "LiteRT", run_litert)
+_BY_SUFFIX = {".onnx": _ONNX, ".onnxtxt": _ONNX, ".tflite": _TFLITE}
 
 
 def format_of(model: SourceModel) -> Format:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rivloom import compiled as compilation
 from rivloom.compiled import Compiled
@@ -37,10 +38,15 @@ def describe(
         abi=target.abi,
         vlen=target.vlen if target.instruction_set.elen else 0,
         inputs=tuple(
-            report.Input(*_tensor(port, symbols), index_limits.get(port.name))
+            report.Input(*_tensor(port, symbols), index_limits.get(port.name), **_meaning(port))
             for port in compiled.inputs
         ),
-        outputs=tuple(report.Tensor(*_tensor(port, symbols)) for port in compiled.outputs),
+        outputs=tuple(
+            report.Port(
+                *_tensor(port, symbols), step=compiled.steps.get(port.name, 0), **_meaning(port)
+            )
+            for port in compiled.outputs
+        ),
         dims=_dimensions(compiled.dims, symbols),
         notices=compiled.notices,
         macs=sum(layer.macs for layer in layers),
@@ -74,6 +80,10 @@ def _tensor(port: compilation.Port, symbols: Symbols) -> tuple[str, str, tuple[F
     return port.name, port.type.dtype.name, _formulas(port.type.shape, symbols)
 
 
+def _meaning(port: compilation.Port) -> dict[str, Any]:
+    return {"scale": port.scale, "zero_point": port.zero_point}
+
+
 def _layer(
     layer: compilation.Layer, compiled: Compiled, names: Names, symbols: Symbols
 ) -> report.Layer:
@@ -92,6 +102,7 @@ def _layer(
             _formulas(result.strides, symbols),
             result.output,
             result.offset,
+            step=compiled.steps.get(result.tensor, 0),
         ),
         calls=tuple(_call(call, names, symbols) for call in layer.calls),
     )

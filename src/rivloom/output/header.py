@@ -23,6 +23,8 @@ class _Tensor:
     elements: str
     bytes: str
     max_bytes: int
+    scale: float
+    zero_point: int
 
 
 def header_text(compiled: Compiled, names: Names) -> str:
@@ -64,6 +66,8 @@ def _tensor(port: Port, symbols: Symbols) -> _Tensor:
         c_formula(type.size, symbols),
         c_formula(type.bytes, symbols),
         greatest(type.bytes),
+        port.scale,
+        port.zero_point,
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,8 @@ class Tensor:
     name: str
     type: str
     shape: tuple[Formula, ...]
+    step: float = field(default=0, kw_only=True)
+    """One quantization step, if the model leaves this tensor's rounding open. Otherwise 0."""
 
     def __post_init__(self) -> None:
         if self.type not in DTYPES:
@@ -119,8 +121,16 @@ class Tensor:
         return tuple(evaluate(extent, sizes) for extent in self.shape)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Port(Tensor):
+    """An element means `scale * (stored value - zero_point)`."""
+
+    scale: float = 1.0
+    zero_point: int = 0
+
+
 @dataclass(frozen=True)
-class Input(Tensor):
+class Input(Port):
     index_limit: int | None
     """If the model uses its elements as indices, the length of the shortest axis they index."""
 
@@ -179,7 +189,7 @@ class Report:
     abi: str
     vlen: int
     inputs: tuple[Input, ...]
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Port, ...]
     dims: tuple[Dimension, ...]
     notices: tuple[str, ...]
     macs: int

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,10 @@ class Tolerance:
         for flag, value in (("--rtol", self.rtol), ("--atol", self.atol)):
             if not 0 <= value < math.inf:
                 raise Error(f"{flag} must be a finite number, zero or more, not {value}")
+
+    def with_step(self, step: float) -> Tolerance:
+        """For a tensor that may also differ by one quantization step."""
+        return replace(self, atol=self.atol + step)
 
 
 @dataclass(frozen=True)

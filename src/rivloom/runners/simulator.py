@@ -26,8 +26,9 @@ from rivloom.runners.result import Counters, LayerResult, Result
 from rivloom.sim.machine import NO_LIMIT, TrapError
 from rivloom.sim.structures import Stop
 
-Observer = Callable[[int, Array], None]
-"""Is given a layer's position and a copy of its result, as soon as the layer has finished."""
+Observer = Callable[[int, Array], Array | None]
+"""Is given a layer's position and a copy of its result, as soon as the layer has finished. What it
+returns, if anything, takes the result's place for the later layers."""
 
 _RA = REGISTER_NUMBERS["ra"][1]
 _START_UP_INSTRUCTIONS = 256
@@ -176,13 +177,13 @@ class _Board:
             for at, port in enumerate(self._report.outputs)
         }
 
-    def _read(self, location: Location) -> Array:
+    def _elements(self, location: Location) -> Array:
         memory = self._buffer("arena" if location.output is None else f"output_{location.output}")
         strides = [
             evaluate(step, self._sizes()) * location.numpy.itemsize for step in location.strides
         ]
         shape = location.shape_at(self._sizes())
-        return np.ndarray(shape, location.numpy, memory.data, location.offset, strides).copy()
+        return np.ndarray(shape, location.numpy, memory.data, location.offset, strides)
 
     def call(self, advance: Advance, observer: Observer | None, watched: bool = False) -> _Profile:
         machine, registers = self._machine, self._machine.registers
@@ -216,7 +217,9 @@ class _Board:
             for at in finished:
                 advance(0 if at in profile.cycles else self.work[at])
                 if observer and self._report.layers[at].result.name:
-                    observer(at, self._read(self._report.layers[at].result))
+                    elements = self._elements(self._report.layers[at].result)
+                    if (replacement := observer(at, elements.copy())) is not None:
+                        elements[...] = replacement
             last = finished[0] if finished else last
             profile.runs.update(finished)
             profile.cycles[last] += registers.cycle - cycle

@@ -93,6 +93,30 @@ def verify_outputs(
     return _conclude(bundle, result, _expected(bundle, model, feed, set()), tolerance, ())
 
 
+def amplifies_rounding(bundle: Bundle) -> bool:
+    """Whether the model quantizes, and leaves open exactly how its arithmetic rounds."""
+    report = bundle.report
+    return any(each.step for each in (*report.outputs, *(layer.result for layer in report.layers)))
+
+
+def verify_quantized(
+    bundle: Bundle, model: SourceModel, feed: Feed, tolerance: Tolerance, result: Result
+) -> Verification:
+    """One step's difference grows through later layers, so each is judged by itself."""
+    verification = verify_layers(bundle, model, feed, tolerance)
+    notice = (
+        "The model is quantized, so each layer ran on the reference's own inputs, "
+        "and may differ from it by one quantization step."
+    )
+    problems = verification.problems
+    if result.runner != "sim":
+        simulated = simulator.run(bundle, feed).outputs
+        if not all(compare(n, x, simulated[n], tolerance).ok for n, x in result.outputs.items()):
+            problems += ("The runner's outputs differ from the simulator's, which were checked.",)
+    notices = (*verification.notices, notice)
+    return replace(verification, problems=problems, notices=notices, result=result)
+
+
 def verify_layers(
     bundle: Bundle, model: SourceModel, feed: Feed, tolerance: Tolerance
 ) -> Verification:
@@ -101,12 +125,19 @@ def verify_layers(
     expected = _expected(bundle, model, feed, {layer.result.name for layer in layers} - {""})
     compared: dict[int, LayerComparison] = {}
 
-    def observe(position: int, actual: Array) -> None:
-        name, tensor = layers[position].name, layers[position].result.name
-        if (wanted := expected.get(tensor)) is not None:
-            # A layer may leave out a final reshape, which moves nothing.
-            actual = actual.reshape(wanted.shape) if actual.size == wanted.size else actual
-            compared[position] = LayerComparison(name, compare(tensor, actual, wanted, tolerance))
+    restarts = amplifies_rounding(bundle)
+
+    def observe(position: int, actual: Array) -> Array | None:
+        name, place, shape = layers[position].name, layers[position].result, actual.shape
+        if (wanted := expected.get(place.name)) is None:
+            return None
+        # A layer may leave out a final reshape, which moves nothing.
+        actual = actual.reshape(wanted.shape) if actual.size == wanted.size else actual
+        comparison = compare(place.name, actual, wanted, tolerance.with_step(place.step))
+        compared[position] = LayerComparison(name, comparison)
+        # An output is compared once more at the end, so it must stay the program's own.
+        replaces = restarts and place.output is None and comparison.error is not None
+        return wanted.reshape(shape) if replaces else None
 
     result = simulator.run(bundle, feed, observer=observe)
     verification = _conclude(bundle, result, expected, tolerance, tuple(compared.values()))
@@ -133,7 +164,8 @@ def _conclude(
     layers: tuple[LayerComparison, ...],
 ) -> Verification:
     outputs = tuple(
-        compare(n, array, expected[n], tolerance) for n, array in result.outputs.items()
+        compare(x.name, result.outputs[x.name], expected[x.name], tolerance.with_step(x.step))
+        for x in bundle.report.outputs
     )
     problems, notices = tuple(_file_problems(bundle)), result.notices
     values = [expected[name].astype(np.float64) for name in result.outputs if expected[name].size]

@@ -26,7 +26,7 @@ logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 _OTHER_KINDS = (
     (0, b"PK\x03\x04", "a zip archive. Save it as .pt2 with torch.export.save, or as .keras"),
     (0, b"\x89HDF", "an HDF5 file. If it is a Keras model, end its name in .h5"),
-    (4, b"TFL3", "a TFLite model. Convert it to ONNX"),
+    (4, b"TFL3", "a TFLite model. Give it the suffix .tflite"),
     (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the model with `git lfs pull`"),
 )
 _DAMAGED = "it is truncated, or is not an ONNX model. Copy or export it again."
@@ -44,7 +44,7 @@ _SIGNS_OF_DAMAGE = (
 
 
 @contextmanager
-def refusing(where: str) -> Iterator[None]:
+def refusing(where: str, format: str = "ONNX") -> Iterator[None]:
     """Says where in the model a refusal arose.
 
     A damaged model can break any assumption of the code that reads it, in onnx-ir and NumPy too,
@@ -63,7 +63,7 @@ def refusing(where: str) -> Iterator[None]:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise Error(
-            f"{where}: it does not seem to be valid ONNX ({str(cause).strip()[:200]})"
+            f"{where}: it does not seem to be valid {format} ({str(cause).strip()[:200]})"
         ) from error
 
 

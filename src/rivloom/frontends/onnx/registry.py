@@ -137,9 +137,10 @@ def call_operator(
     """Translate `node`, and give as many of its results as the operator computes."""
     found = _find(node, opsets)
     assert found is not None
-    schema = _schema(node.op_type, opsets[node.domain], node.domain)
-    _check_inputs(schema, inputs)
-    _check_attributes(schema, node)
+    if node.domain != "com.microsoft":  # onnx has no schemas for it, so signatures must do
+        schema = _schema(node.op_type, opsets[node.domain], node.domain)
+        _check_inputs(schema, inputs)
+        _check_attributes(schema, node)
     arguments: list[Any] = list(inputs)
     for at, (value, (name, kind)) in enumerate(zip(inputs, found.parameters.items(), strict=False)):
         if isinstance(value, Value) and kind in (Ints, Dims, Floats):

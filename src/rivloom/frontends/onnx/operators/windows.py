@@ -102,6 +102,20 @@ def _biased(builder: Builder, x: Value, bias: Value | None, dtype: DType) -> Val
     return builder.elementwise(lambda a, b: cast(a + b, dtype), x, addend)
 
 
+def conv_windows(
+    x: Value,
+    weights: Value,
+    auto_pad: AutoPad,
+    dilations: Ints,
+    shape: Ints,
+    pads: Ints,
+    strides: Ints,
+) -> tuple[ops.Window, ...]:
+    return _padded(
+        x, _windows(x, _kernel_shape(weights, shape), strides, dilations, pads), auto_pad
+    )
+
+
 @operator("Conv")
 def conv(
     builder: Builder,
@@ -116,8 +130,8 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    windows = _windows(x, _kernel_shape(weights, kernel_shape), strides, dilations, pads)
-    op = ops.Conv(_padded(x, windows, auto_pad), group, sum_type(x.dtype))
+    windows = conv_windows(x, weights, auto_pad, dilations, kernel_shape, pads, strides)
+    op = ops.Conv(windows, group, sum_type(x.dtype))
     return _biased(builder, builder.apply(op, x, weights), bias, x.dtype)
 
 

@@ -1,0 +1,205 @@
+"""The quantized operators of onnxruntime's `com.microsoft` domain, which its quantizer writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from rivloom.errors import Error
+from rivloom.expr import binary, cast, product, select, unary
+from rivloom.frontends.onnx.axes import resolve_axis
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators import quantized
+from rivloom.frontends.onnx.operators.matrices import gemm, matmul
+from rivloom.frontends.onnx.operators.quantized import real, requantized
+from rivloom.frontends.onnx.operators.windows import AutoPad, average_pool
+from rivloom.frontends.onnx.registry import Ints, operator
+from rivloom.graph import ops
+from rivloom.graph.ir import Value
+from rivloom.graph.views import broadcast_shapes
+
+microsoft = partial(operator, domain="com.microsoft")
+
+microsoft("QuantizeLinear")(quantized.quantize_linear)
+microsoft("DequantizeLinear")(quantized.dequantize_linear)
+
+
+def _unary(builder: Builder, function: Callable[[Value], Value], *inputs: Value | None) -> Value:
+    """The inputs are a tensor, its scale and zero point, and the result's."""
+    if not 4 <= len(inputs) <= 5:
+        raise Error(f"it cannot take {len(inputs)} input(s)")
+    x, x_scale, x_zero_point, y_scale, y_zero_point = (*inputs, None)[:5]
+    if x is None or x_scale is None or y_scale is None:
+        raise Error("its tensor or one of its scales is missing")
+    y = function(real(builder, x, x_scale, x_zero_point))
+    return requantized(builder, y, y_scale, y_zero_point or builder.scalar(0, x.dtype))
+
+
+@microsoft("QLinearAdd", "QLinearMul")
+def qlinear_arithmetic(
+    builder: Builder,
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value | None,
+    *result: Value,
+) -> Value:
+    combine = partial(binary, builder.node.op_type.removeprefix("QLinear").lower())
+    right = real(builder, b, b_scale, b_zero_point)
+    left = a, a_scale, a_zero_point
+    return _unary(builder, lambda x: builder.elementwise(combine, x, right), *left, *result)
+
+
+@microsoft("QLinearSigmoid")
+def qlinear_sigmoid(builder: Builder, *inputs: Value) -> Value:
+    return _unary(
+        builder, partial(builder.elementwise, lambda a: 1 / (1 + unary("exp", -a))), *inputs
+    )
+
+
+@microsoft("QLinearLeakyRelu")
+def qlinear_leaky_relu(builder: Builder, *inputs: Value, alpha: float = 0.01) -> Value:
+    return _unary(
+        builder, partial(builder.elementwise, lambda a: select(a < 0, a * alpha, a)), *inputs
+    )
+
+
+@microsoft("QLinearSoftmax")
+def qlinear_softmax(builder: Builder, *inputs: Value, opset: int, axis: int = -1) -> Value:
+    def softmax(x: Value) -> Value:
+        first = resolve_axis(axis, x.rank)
+        rows = (
+            x if opset >= 13 else builder.reshape(x, (*x.shape[:first], product(x.shape[first:])))
+        )
+        return builder.reshape(builder.softmax(rows, first), x.shape)
+
+    return _unary(builder, softmax, *inputs)
+
+
+def _on_planes(
+    builder: Builder, pool: Callable[[Value], Value], channels_last: int, x: Value
+) -> Value:
+    if not channels_last:
+        return pool(x)
+    y = pool(builder.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1))))
+    return builder.transpose(y, (0, *range(2, x.rank), 1))
+
+
+@microsoft("QLinearAveragePool")
+def qlinear_average_pool(
+    builder: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value | None,
+    y_scale: Value,
+    y_zero_point: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    pool = partial(
+        average_pool,
+        builder,
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    inputs = x, x_scale, x_zero_point, y_scale, y_zero_point
+    return _unary(builder, partial(_on_planes, builder, pool, channels_last), *inputs)
+
+
+@microsoft("QLinearGlobalAveragePool")
+def qlinear_global_average_pool(builder: Builder, *inputs: Value, channels_last: int = 0) -> Value:
+    def mean(x: Value) -> Value:
+        count = product(x.shape[2:])
+        factor = 1 / count if isinstance(count, int) else 1 / cast(count, x.dtype)
+        return builder.elementwise(lambda a: a * factor, builder.reduce("add", x, range(2, x.rank)))
+
+    return _unary(builder, partial(_on_planes, builder, mean, channels_last), *inputs)
+
+
+@microsoft("QLinearConcat")
+def qlinear_concat(
+    builder: Builder, scale: Value, zero_point: Value, *inputs: Value, axis: int
+) -> Value:
+    triples = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
+    parts = [requantized(builder, real(builder, *each), scale, zero_point) for each in triples]
+    return builder.apply(ops.Concat(resolve_axis(axis, parts[0].rank)), *parts)
+
+
+@microsoft("QLinearWhere")
+def qlinear_where(builder: Builder, condition: Value, *inputs: Value) -> Value:
+    other = real(builder, inputs[3], inputs[4], inputs[5])
+    choose = partial(builder.elementwise, select, condition)
+    return _unary(builder, lambda x: choose(x, other), *inputs[:3], *inputs[6:])
+
+
+@microsoft("QGemm")
+def qgemm(
+    builder: Builder,
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero_point: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    trans_a: int = 0,
+    trans_b: int = 0,
+) -> Value:
+    left = real(builder, a, a_scale, a_zero_point)
+    right = real(builder, b, b_scale, b_zero_point, axis=0 if trans_b else 1)
+    if c is not None:  # it counts in the steps of the product
+        scale = builder.elementwise(lambda p, q: p * q * alpha, a_scale, b_scale)
+        wide = builder.broadcast(c, broadcast_shapes(c.shape, scale.shape))
+        c = real(builder, wide, scale, None, axis=-1)
+    y = gemm(builder, left, right, c, alpha=alpha, trans_a=trans_a, trans_b=trans_b)
+    if y_scale is None:
+        return y
+    return requantized(builder, y, y_scale, y_zero_point or builder.scalar(0, a.dtype))
+
+
+@microsoft("MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    builder: Builder,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    left = real(builder, a, a_scale, a_zero_point, axis=-2)
+    y = matmul(builder, left, real(builder, b, b_scale, b_zero_point, axis=-1))
+    y = builder.elementwise(lambda p: cast(p, a_scale.dtype), y)
+    return builder.elementwise(lambda p, q: p + q, y, bias) if bias else y
+
+
+@microsoft("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    builder: Builder,
+    a: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    stored, scale, zero_point = quantized.dynamic_quantize_linear(builder, a)
+    return matmul_integer_to_float(
+        builder, stored, b, scale, b_scale, zero_point, b_zero_point, bias
+    )

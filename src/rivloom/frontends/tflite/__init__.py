@@ -1,0 +1,49 @@
+"""The TFLite front end."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from rivloom.errors import Error
+from rivloom.frontends.inputs import bind_inputs
+from rivloom.frontends.tflite import operators  # noqa: F401  (fills the table of operators)
+from rivloom.frontends.tflite.builder import Builder, require_operators
+from rivloom.frontends.tflite.reader import read_model, refusing
+from rivloom.graph.builder import constant
+from rivloom.graph.ir import Model, TensorType
+from rivloom.graph.passes.dead_code import remove_dead_code
+from rivloom.options import Bindings
+
+__all__ = ["import_model"]
+
+
+def import_model(path: Path, bindings: Bindings) -> Model:
+    """The model in the graph primitives. Raises `Error` if it is malformed or unsupported."""
+    with refusing(str(path)), np.errstate(all="ignore"):
+        graph = read_model(path)
+        require_operators(graph)
+        for role, ports in (("inputs", graph.inputs), ("outputs", graph.outputs)):
+            if len({tensor.name for tensor in ports}) < len(ports):
+                raise Error(f"two of its {role} have the same name")
+        if not graph.outputs:
+            raise Error("it has no outputs")
+        declared = {x.name: [None if n < 0 else n for n in x.signature] for x in graph.inputs}
+        bound, builder, consts = bind_inputs(declared, bindings), Builder(), {}
+        for tensor in graph.inputs:
+            if (name := tensor.name) in bound.values:
+                consts[name] = bound.constant(name, tensor.dtype)
+                builder.scope[tensor] = constant(consts[name], name)
+            else:
+                type = TensorType(tensor.dtype, bound.shapes[name])
+                builder.scope[tensor] = builder.input(name, type)
+        ports = graph.inputs + graph.outputs
+        return Model(
+            remove_dead_code(builder.finish(builder.translate(graph))),
+            tuple(tensor.name for tensor in graph.outputs),
+            bound.dims,
+            (*bound.notices, *builder.notices),
+            consts,
+            scales={x.name: (x.scale, x.zero_point) for x in ports if x.is_quantized},
+        )

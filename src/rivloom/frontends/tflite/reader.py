@@ -1,0 +1,179 @@
+"""Reads a TFLite flatbuffer into plain records, and says what is wrong with one that is damaged."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tflite
+
+from rivloom.errors import Error
+from rivloom.expr import Array, DType
+from rivloom.expr.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32
+from rivloom.frontends.onnx.reader import refusing as refusing_model
+
+_TYPES = {
+    "FLOAT16": F16, "FLOAT32": F32, "FLOAT64": F64, "BOOL": BOOL, "INT8": I8, "INT16": I16,
+    "INT32": I32, "INT64": I64, "UINT8": U8, "UINT16": U16, "UINT32": U32,
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    signature: tuple[int, ...]
+    """The shape, with -1 for each size that is open."""
+    data: Array | None
+    scales: Array
+    """One, or one for each position along `axis`. A tensor that is not quantized has none."""
+    zero_points: Array
+    axis: int
+    is_variable: bool
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.scales.size) and self.dtype.is_integer
+
+    @property
+    def scale(self) -> float:
+        if self.scales.size != 1:
+            raise Error(f"tensor {self.name!r} needs one scale, and has {self.scales.size}")
+        return float(self.scales[0])
+
+    @property
+    def zero_point(self) -> int:
+        return int(self.zero_points[0]) if self.is_quantized else 0
+
+
+@dataclass(frozen=True)
+class Operation:
+    kind: str
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor, ...]
+    options: Any
+    """The schema's table for this kind of operator, if the file has one."""
+
+    @property
+    def name(self) -> str:
+        return self.outputs[0].name if self.outputs else self.kind
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    tensors: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...]
+    operations: tuple[Operation, ...]
+    outputs: tuple[Tensor, ...]
+
+
+@contextmanager
+def refusing(where: str) -> Iterator[None]:
+    """Says where in the model a refusal arose. Any sign of damage becomes one."""
+    with refusing_model(where, "TFLite"):
+        try:
+            yield
+        except struct.error as error:
+            raise Error("it is truncated or damaged. Copy or convert it again.") from error
+
+
+def name_in(enumeration: type, code: int) -> str:
+    """What one of the schema's enumerations calls a number."""
+    names = (name for name, value in vars(enumeration).items() if value == code)
+    return next(names, f"{enumeration.__name__} {code}")
+
+
+def read_model(path: Path) -> Subgraph:
+    """The main subgraph. Constants share the memory of the file's content."""
+    content = path.read_bytes()
+    if content[4:8] != b"TFL3":
+        raise Error("it is not a TFLite model. Copy or convert it again.")
+    model = tflite.Model.GetRootAs(content, 0)
+    if not model.SubgraphsLength():
+        raise Error("it has no graph")
+    graph = model.Subgraphs(0)
+    tensors = tuple(
+        _tensor(graph.Tensors(at), at, model, content) for at in range(graph.TensorsLength())
+    )
+    operations = tuple(
+        _operation(graph.Operators(at), model, tensors) for at in range(graph.OperatorsLength())
+    )
+    inputs, outputs = (
+        tuple(tensors[at] for at in integers(ports))
+        for ports in (graph.InputsAsNumpy(), graph.OutputsAsNumpy())
+    )
+    return Subgraph(tensors, inputs, operations, outputs)
+
+
+def _vector(field: Array | int) -> Array:
+    """The generated code gives 0 for a vector that is absent."""
+    return np.empty(0, np.int32) if isinstance(field, int) else field
+
+
+def integers(field: Array | int) -> tuple[int, ...]:
+    return tuple(_vector(field).tolist())
+
+
+def _tensor(table: Any, position: int, model: Any, content: bytes) -> Tensor:
+    name = (table.Name() or b"").decode(errors="replace") or f"tensor{position}"
+    with refusing(f"tensor {name!r}"):
+        type = name_in(tflite.TensorType, table.Type())
+        if type not in _TYPES or table.Sparsity():
+            raise Error(
+                f"{'sparse ' if table.Sparsity() else ''}tensors of {type} are not supported"
+            )
+        dtype, shape = _TYPES[type], integers(table.ShapeAsNumpy())
+        if min(shape, default=0) < 0 or table.Buffer() >= model.BuffersLength():
+            raise Error("its shape or its buffer is damaged. Copy or convert the model again.")
+        data = _data(model.Buffers(table.Buffer()), content)
+        return Tensor(
+            name,
+            dtype,
+            shape,
+            integers(table.ShapeSignatureAsNumpy()) or shape,
+            data.view(dtype.numpy).reshape(shape) if data.size else None,
+            *_quantization(table.Quantization(), dtype),
+            table.IsVariable(),
+        )
+
+
+def _data(buffer: Any, content: bytes) -> Array:
+    if buffer.Offset() > 1:  # a large model keeps its weights after the flatbuffer
+        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+    return _vector(buffer.DataAsNumpy())
+
+
+def _quantization(table: Any, dtype: DType) -> tuple[Array, Array, int]:
+    if table is None or not dtype.is_integer:
+        return np.empty(0), np.empty(0), 0
+    if table.DetailsType():
+        raise Error("custom and blockwise quantization are not supported")
+    scales, zeros = _vector(table.ScaleAsNumpy()), _vector(table.ZeroPointAsNumpy())
+    low, high = dtype.limits
+    fits = ((low <= zeros) & (zeros <= high)).all() and ((scales >= 0) & (scales < np.inf)).all()
+    if scales.size and (zeros.size not in (1, scales.size) or not fits):
+        raise Error("its scales or zero points are damaged. Copy or convert the model again.")
+    return scales, zeros, table.QuantizedDimension()
+
+
+def _operation(table: Any, model: Any, tensors: tuple[Tensor, ...]) -> Operation:
+    if table.OpcodeIndex() >= model.OperatorCodesLength():
+        raise Error("an operator's code is damaged. Copy or convert the model again.")
+    code = model.OperatorCodes(table.OpcodeIndex())
+    kind = name_in(tflite.BuiltinOperator, code.BuiltinCode())
+    if kind == "CUSTOM":
+        kind += f" {(code.CustomCode() or b'').decode(errors='replace')}"
+    options, stored = None, table.BuiltinOptions()
+    schema = getattr(tflite, name_in(tflite.BuiltinOptions, table.BuiltinOptionsType()), None)
+    if stored is not None and schema is not None:
+        options = schema()
+        options.Init(stored.Bytes, stored.Pos)
+    inputs = tuple(None if at < 0 else tensors[at] for at in integers(table.InputsAsNumpy()))
+    outputs = tuple(tensors[at] for at in integers(table.OutputsAsNumpy()))
+    return Operation(kind, inputs, outputs, options)

@@ -1,0 +1,57 @@
+"""Runs a TFLite model on LiteRT's reference kernels, which define its results."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from rivloom.errors import Error
+from rivloom.expr import Array
+from rivloom.frontends.tflite.builder import PLANAR
+
+
+def run_litert(
+    path: Path, inputs: Mapping[str, Array], tensors: Collection[str] = ()
+) -> dict[str, Array]:
+    """The model's outputs, and those of the named inner `tensors` that it has."""
+    try:
+        from ai_edge_litert import interpreter as litert
+    except ImportError:
+        raise Error(
+            "verifying a TFLite model needs LiteRT: pip install 'rivloom[tflite]'"
+        ) from None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            interpreter = litert.Interpreter(
+                str(path),
+                experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
+                experimental_preserve_all_tensors=bool(tensors),
+            )
+        _invoke(interpreter, inputs)
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise Error(f"LiteRT cannot run {path}: {str(error).strip()[:400]}") from None
+    results = {}
+    for details in interpreter.get_tensor_details() if tensors else ():
+        name, index = details["name"], details["index"]
+        if name in tensors:
+            results[name] = interpreter.get_tensor(index)
+        if name + PLANAR in tensors and len(details["shape"]) == 4:
+            results[name + PLANAR] = interpreter.get_tensor(index).transpose(0, 3, 1, 2)
+    outputs = interpreter.get_output_details()
+    return results | {_name(each): interpreter.get_tensor(each["index"]) for each in outputs}
+
+
+def _name(details: Mapping[str, Any]) -> str:
+    return details["name"] or f"tensor{details['index']}"
+
+
+def _invoke(interpreter: Any, inputs: Mapping[str, Array]) -> None:
+    ports = {each["index"]: inputs[_name(each)] for each in interpreter.get_input_details()}
+    for index, array in ports.items():
+        interpreter.resize_tensor_input(index, array.shape)
+    interpreter.allocate_tensors()
+    for index, array in ports.items():
+        interpreter.set_tensor(index, array)
+    interpreter.invoke()

@@ -1,0 +1,1 @@
+"""Quantized tensors, and the integer arithmetic that computes with them."""

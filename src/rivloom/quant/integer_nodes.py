@@ -1,0 +1,258 @@
+"""Turns the float nodes between `Dequantize` and `Quantize` into integer ones.
+
+One walk rebuilds the graph. For each float tensor it notes the integers that stand for it, if any
+do, and a node whose inputs have such a form may give its result one. `Quantize` then starts from
+those integers, and the float nodes that nothing reads any more are dead code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rivloom.expr import Array, Expr, cast, substitute
+from rivloom.expr.dtypes import F32, I32
+from rivloom.graph import ops
+from rivloom.graph.builder import GraphBuilder, constant
+from rivloom.graph.ir import Graph, Node, Value
+from rivloom.graph.passes.dead_code import remove_dead_code
+from rivloom.graph.views import broadcast
+from rivloom.quant import integer
+from rivloom.quant.fixed_point import LARGEST, Multiplier, scale_rounding_once
+from rivloom.quant.integer import Sums, smallest_form
+from rivloom.quant.ops import Dequantize, Quantize, real_value, rounded
+
+_SUM_BITS = 20
+"""The fraction bits with which 8-bit terms of different scales are added in integers."""
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """The real tensor `(stored - zero_point) * scale`. The last two broadcast to the first."""
+
+    stored: Value
+    scale: Value
+    zero_point: Value
+    bound: int
+    """On the magnitude of `stored - zero_point`."""
+    limits: tuple[float, float] = (-np.inf, np.inf)
+    """What the real values have since been clamped to."""
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.stored.dtype.bits <= 8 and self.is_plain
+
+    @property
+    def is_plain(self) -> bool:
+        return self.limits == (-np.inf, np.inf)
+
+    @property
+    def uniform(self) -> tuple[float, int] | None:
+        """The scale and zero point, if they are two constants and order is preserved."""
+        scale, zero = self.scale.data, self.zero_point.data
+        if scale is None or zero is None or scale.ndim or zero.ndim or not 0 < scale < np.inf:
+            return None
+        return float(scale), int(zero)
+
+
+def make_integer_nodes(graph: Graph, fixed_point: Callable[[], bool]) -> Graph:
+    """`fixed_point` says whether to requantize in integers, and not in floats as ONNX does."""
+    if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes):
+        return graph
+    return _Rewriter(graph, fixed_point()).rewritten()
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, fixed_point: bool) -> None:
+        self._graph, self._fixed_point, self._builder = graph, fixed_point, GraphBuilder()
+        self._values = {x: self._builder.input(x.name, x.type) for x in graph.inputs}
+        self._scaled: dict[Value, _Scaled] = {}
+        self._named: dict[Value, Value] = {}
+        """Naming a value replaces it, and a noted form may still hold the old one."""
+
+    def rewritten(self) -> Graph:
+        for node in self._graph.nodes:
+            self._builder.source = node.sources[0] if node.sources else ""
+            inputs = [self._values.get(value, value) for value in node.inputs]
+            for old, new in zip(node.outputs, self._rewrite(node, inputs), strict=True):
+                self._values[old] = self._builder.name(new, old.name) if old.name else new
+                self._named.setdefault(new, self._values[old])
+        outputs = [self._values.get(value, value) for value in self._graph.outputs]
+        return remove_dead_code(self._builder.finish(outputs))
+
+    def _rewrite(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        builder, op = self._builder, node.op
+        noted = (self._scaled.get(value) for value in node.inputs)
+        forms = [x and replace(x, stored=self._named.get(x.stored, x.stored)) for x in noted]
+        if isinstance(op, Quantize | Dequantize):
+            x, scale, zero = inputs[0], *map(self._parameter, node.inputs[1:])
+            if isinstance(op, Dequantize) and x.dtype.is_integer and node.output.dtype is F32:
+                scale = builder.elementwise(lambda a: cast(a, F32), scale)
+                self._scaled[node.output] = _Scaled(x, scale, zero, _spread_of(x))
+            elif (
+                isinstance(op, Quantize)
+                and forms[0]
+                and (new := self._requantized(forms[0], scale, zero))
+            ):
+                return [new]
+            return [self._inlined(op, (x, scale, zero))]
+        if len(node.outputs) == 1 and (form := self._integer_form(node, forms, inputs)):
+            self._scaled[node.output] = form
+            if form.is_plain and not isinstance(op, ops.View):
+                return [builder.elementwise(real_value, form.stored, form.scale, form.zero_point)]
+        return builder.add(op, *inputs)
+
+    def _parameter(self, value: Value) -> Value:
+        """A scale or a zero point as it was before it was spread over its tensor."""
+        producer = self._graph.producers.get(value)
+        if producer and isinstance(view := producer.op, ops.View):
+            shape = producer.inputs[0].shape
+            fits = zip(reversed(shape), reversed(view.shape), strict=False)
+            if len(shape) <= value.rank and all(ours in (1, theirs) for ours, theirs in fits):
+                value = producer.inputs[0] if view == broadcast(shape, view.shape) else value
+        return smallest_form(self._values.get(value, value))
+
+    def _inlined(self, op: ops.Composite, inputs: Sequence[Value]) -> Value:
+        """The body's one expression, with parameters that are constants written into it."""
+        (node,) = op.body.nodes
+        assert isinstance(node.op, ops.Elementwise)
+        element, formals = node.op.expr, [ops.argument(n, x.dtype) for n, x in enumerate(inputs)]
+        return self._builder.elementwise(
+            lambda *actuals: substitute(element, dict(zip(formals, actuals, strict=True))), *inputs
+        )
+
+    def _integer_form(
+        self, node: Node, forms: Sequence[_Scaled | None], inputs: Sequence[Value]
+    ) -> _Scaled | None:
+        builder, op, known = self._builder, node.op, [form for form in forms if form]
+        if not forms or (first := forms[0]) is None:
+            return None
+        if isinstance(op, ops.View):
+            parts = (first.stored, first.scale, first.zero_point)
+            whole = (builder.broadcast(x, first.stored.shape) if x.rank else x for x in parts[1:])
+            scale, zero = (smallest_form(builder.apply(op, x)) if x.rank else x for x in whole)
+            return replace(first, stored=builder.apply(op, parts[0]), scale=scale, zero_point=zero)
+        if isinstance(op, ops.Conv | ops.MatMul) and len(known) == 2:
+            return self._contracted(op, *known)
+        if isinstance(op, ops.Elementwise) and len(known) == len(forms):
+            return self._elementwise(op.expr, known)
+        if not first.is_narrow or first.uniform is None:
+            return None
+        match op:
+            case ops.Pool("max") | ops.Reduce("max" | "min") | ops.Gather():
+                return replace(first, stored=builder.apply(op, first.stored, *inputs[1:]))
+            case ops.Pool("add") | ops.Reduce("add"):
+                steps = integer.centred(builder, first.stored, first.zero_point)
+                return self._sums(Sums(builder.apply(op, steps)), first.scale)
+            case ops.Concat() if len(known) == len(forms) and all(_alike(first, x) for x in known):
+                return replace(first, stored=builder.apply(op, *(x.stored for x in known)))
+        return None
+
+    def _sums(self, sums: Sums, scale: Value) -> _Scaled:
+        return _Scaled(sums.value, scale, self._builder.scalar(0, I32), sums.bound)
+
+    def _contracted(self, op: ops.Conv | ops.MatMul, x: _Scaled, w: _Scaled) -> _Scaled | None:
+        """The scales must stay the same along each sum, so that they can be applied after it."""
+        rank, is_conv = x.stored.rank, isinstance(op, ops.Conv)
+        summed = (range(1, rank),) * 2 if is_conv else ([rank - 1], [rank - 2])
+        for form, axes in zip((x, w), summed, strict=True):
+            shape = (1,) * (rank - form.scale.rank) + form.scale.shape
+            if not form.is_narrow or any(shape[axis] != 1 for axis in axes):
+                return None
+        builder, w_scale = self._builder, w.scale
+        if is_conv and w_scale.rank:
+            w_scale = builder.reshape(w_scale, (w_scale.type.size, *[1] * (rank - 2)))
+        operands, zeros = (x.stored, w.stored), (x.zero_point, w.zero_point)
+        sums = integer.contract(builder, replace(op, accumulator=I32), operands, zeros)
+        return self._sums(sums, builder.elementwise(lambda a, b: a * b, x.scale, w_scale))
+
+    def _elementwise(self, element: Expr, forms: Sequence[_Scaled]) -> _Scaled | None:
+        builder, first = self._builder, forms[0]
+        a, b = ops.argument(0, F32), ops.argument(1, F32)
+        if not all(form.is_plain for form in forms):
+            return None
+        if len(forms) == 1 and (limits := _clamp_limits(element, a)):
+            return replace(first, limits=limits)
+        if element.op == "mul" and element.args[0] is a and element.args[1].op == "const":
+            factor = element.args[1]
+            return replace(first, scale=builder.elementwise(lambda s: s * factor, first.scale))
+        if element is a + b and _is_bias_of(forms[1], first):
+            sums = integer.add_bias(builder, Sums(first.stored, first.bound), forms[1].stored)
+            return self._sums(sums, first.scale)
+        if not self._fixed_point or not all(x.is_narrow and x.uniform for x in forms):
+            return None
+        if element is a * b:
+            left, right = (integer.centred(builder, x.stored, x.zero_point) for x in forms)
+            product = Sums(builder.elementwise(lambda p, q: p * q, left, right), 255 * 255)
+            scale = builder.elementwise(lambda p, q: p * q, first.scale, forms[1].scale)
+            return self._sums(product, scale)
+        if element is a + b or element is a - b:
+            return self._sum_of_terms(forms, 1 if element.op == "add" else -1)
+        return None
+
+    def _sum_of_terms(self, forms: Sequence[_Scaled], sign: int) -> _Scaled:
+        builder, scales = self._builder, [form.uniform[0] for form in forms if form.uniform]
+        unit = max(scales) / (1 << _SUM_BITS)
+        first, second = (round(scale / unit) for scale in scales)
+        terms = (integer.centred(builder, x.stored, x.zero_point) for x in forms)
+        total = builder.elementwise(lambda a, b: a * first + b * (sign * second), *terms)
+        return self._sums(Sums(total, 510 << _SUM_BITS), builder.scalar(unit, F32))
+
+    def _requantized(self, x: _Scaled, scale: Value, zero_point: Value) -> Value | None:
+        builder, dtype = self._builder, zero_point.dtype
+        wanted = _Scaled(x.stored, scale, zero_point, 0)
+        if not dtype.is_integer or dtype.bits > 16 or scale.dtype is not F32:
+            return None
+        if x.is_plain and _alike(x, wanted):
+            return x.stored
+        if x.scale.data is None or wanted.uniform is None:
+            return None
+        step, zero = wanted.uniform
+        factor: Array = x.scale.data.astype(np.float64) / step
+        if not ((factor >= 0) & (factor < 1 << 12)).all():
+            return None
+        low, high = np.clip(np.rint(np.array(x.limits, np.float32) / step) + zero, *dtype.limits)
+        steps, limits = integer.centred(builder, x.stored, x.zero_point), (int(low), int(high))
+        if self._fixed_point:
+            steps = scale_rounding_once(builder, steps, Multiplier.nearest(factor), x.bound)
+            return integer.stored(builder, steps, zero_point, limits)
+        return builder.elementwise(
+            lambda a, by, zero: rounded(cast(a, F32) * by, zero, limits=limits),
+            steps,
+            constant(np.asarray(factor, np.float32)),
+            zero_point,
+        )
+
+
+def _spread_of(x: Value) -> int:
+    low, high = x.dtype.limits
+    return min(high - low, LARGEST)
+
+
+def _alike(a: _Scaled, b: _Scaled) -> bool:
+    same_type = a.zero_point.dtype is b.zero_point.dtype and a.limits == b.limits
+    return same_type and a.uniform is not None and a.uniform == b.uniform
+
+
+def _is_bias_of(bias: _Scaled, sums: _Scaled) -> bool:
+    """Whether both count in the same steps from zero, to within the rounding of an f32."""
+    ours, theirs = bias.scale.data, sums.scale.data
+    if ours is None or theirs is None or not bias.stored.dtype is sums.stored.dtype is I32:
+        return False
+    zeros = (x.zero_point.data for x in (bias, sums))
+    from_zero = all(zero is not None and not zero.any() for zero in zeros)
+    return from_zero and np.allclose(ours, theirs, rtol=2**-22, atol=0)
+
+
+def _clamp_limits(element: Expr, x: Expr) -> tuple[float, float] | None:
+    """The limits, if `element` is nothing but minima and maxima of `x` with constants."""
+    if element is x:
+        return -np.inf, np.inf
+    if element.op not in ("min", "max") or element.args[1].op != "const":
+        return None
+    if (inner := _clamp_limits(element.args[0], x)) is None or np.isnan(element.args[1].value):
+        return None
+    choose = min if element.op == "min" else max
+    return choose(inner[0], element.args[1].value), choose(inner[1], element.args[1].value)
