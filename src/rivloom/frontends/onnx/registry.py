@@ -63,6 +63,11 @@ class Operator:
         }
 
     @cached_property
+    def named_inputs(self) -> list[str]:
+        """The parameters that take one input each."""
+        return inspect.getfullargspec(self.function).args[1:]
+
+    @cached_property
     def takes_any_attribute(self) -> bool:
         return inspect.getfullargspec(self.function).varkw is not None
 
@@ -142,8 +147,8 @@ def call_operator(
         _check_inputs(schema, inputs)
         _check_attributes(schema, node)
     arguments: list[Any] = list(inputs)
-    for at, (value, (name, kind)) in enumerate(zip(inputs, found.parameters.items(), strict=False)):
-        if isinstance(value, Value) and kind in (Ints, Dims, Floats):
+    for at, (value, name) in enumerate(zip(inputs, found.named_inputs, strict=False)):
+        if isinstance(value, Value) and (kind := found.parameters[name]) in (Ints, Dims, Floats):
             arguments[at] = known_elements(builder, value, name, symbolic=kind == Dims)
     keywords = dict(_keyword(attribute, found) for attribute in node.attributes.values())
     results = found.function(builder, *arguments, **keywords)
