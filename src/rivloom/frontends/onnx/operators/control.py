@@ -35,7 +35,13 @@ def if_(
         # The other branch need not even make sense for these shapes.
         return builder.inline(then_branch if condition.data else else_branch, ())
     inners = builder.nested(), builder.nested()
-    branches = inners[0].translate(then_branch), inners[1].translate(else_branch)
+    try:
+        branches = inners[0].translate(then_branch), inners[1].translate(else_branch)
+    except Error as error:
+        if not (deciding := " and ".join(map(repr, builder.inputs_behind(condition)))):
+            raise
+        advice = f"If that branch is never taken, fix {deciding} with --const."
+        raise Error(f"{str(error).rstrip('.')}. {advice}") from error
     uneven = _uneven_axes(*branches)
     bodies = []
     for inner, outputs in zip(inners, branches, strict=True):

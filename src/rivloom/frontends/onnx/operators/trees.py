@@ -79,6 +79,8 @@ def tree_ensemble_classifier(
     if len(labels) != 2 or len({vote.target for vote in votes}) > 1:
         scores = _with_base(builder, _scores(builder, x, forest, votes, len(labels), "SUM"), base)
         return classified(builder, scores, labels, post_transform)
+    if post_transform not in ("NONE", "LOGISTIC"):
+        raise Error(f"{post_transform} of a single score is not supported")
     # Exporters give a model of two classes only the second's score, under either's number.
     scores = _scores(builder, x, forest, [vote._replace(target=0) for vote in votes], 1, "SUM")
     scores = _with_base(builder, scores, base)
