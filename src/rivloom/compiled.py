@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rivloom.expr import Array, Dim, Expr
 from rivloom.graph.ir import Shape, TensorType
 from rivloom.isa.assembler import Assembly
+from rivloom.loops.ir import Module
 from rivloom.targets import Target
 
 ALIGNMENT = 64
@@ -102,6 +103,8 @@ class Compiled:
     computed_dims: tuple[Expr, ...]
     """Those that depend on the data. The entry point writes them to `dims`, after the others."""
     notices: tuple[str, ...]
+    module: Module
+    """The loop IR, with its memory planned, that the code was generated from."""
     assembly: Assembly
     """Position-independent code that needs no relocation.
 

@@ -103,6 +103,7 @@ def compile_model(
         dims=model.dims,
         computed_dims=model.computed_dims,
         notices=model.notices,
+        module=module,
         assembly=code.assembly,
         weights=lowered.weights,
         arena_bytes=planned.arena_bytes,

@@ -23,7 +23,7 @@ from rivloom.output.names import EXPORT, Names
 from rivloom.output.report import Const
 from rivloom.pipeline import compile_model
 from rivloom.progress import task
-from rivloom.runners import native, qemu, simulator
+from rivloom.runners import native, portable, qemu, simulator
 from rivloom.runners.comparison import DEFAULT_RTOL, Tolerance
 from rivloom.runners.data import read_inputs
 from rivloom.runners.feed import Feed, checked_feed, seeded_feed
@@ -50,7 +50,12 @@ Inputs = Mapping[str, ArrayLike] | PathLike | None
 """Arrays by name, a file or folder of them, or None for seeded ones."""
 
 _Runner = Callable[[Bundle, Feed, int], Result]
-_RUNNERS: dict[str, _Runner] = {"sim": simulator.run, "qemu": qemu.run, "native": native.run}
+_RUNNERS: dict[str, _Runner] = {
+    "sim": simulator.run,
+    "qemu": qemu.run,
+    "native": native.run,
+    "c": portable.run,
+}
 
 
 class Program:
@@ -80,7 +85,9 @@ class Program:
         counters: bool = False,
         limit: int | None = None,
     ) -> Result:
-        """Run the machine code. With `repeat`, every call must give the same outputs.
+        """Run the machine code, or with `runner="c"` the portable C on this host.
+
+        With `repeat`, every call must give the same outputs.
 
         The other keywords are for the simulator. `check` traps any access outside the buffers of
         the running kernel, and `limit` a call that takes more instructions. `trace` is a file for

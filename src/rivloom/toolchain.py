@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -12,6 +13,11 @@ from pathlib import Path
 from rivloom.errors import Error
 
 CLANG = (sys.executable, "-m", "ziglang", "cc")
+HOST_CPU_FLAGS = (
+    ("-march=native", "-mprefer-vector-width=512")
+    if platform.machine() in ("x86_64", "AMD64")
+    else ("-mcpu=native",)
+)
 
 
 def host_compiler() -> Sequence[str]:

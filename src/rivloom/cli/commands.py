@@ -54,7 +54,7 @@ Data = Annotated[
     Path | None,
     Option("--input", metavar="DATA", help="An .npz, .npy, .pb or folder. Default: seeded values."),
 ]
-Runner = Annotated[str, Option(metavar="sim|qemu|native", help="What runs the machine code.")]
+Runner = Annotated[str, Option(metavar="sim|qemu|native|c", help="What runs the program.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 
 
@@ -100,7 +100,7 @@ def compile(
     consts: Consts = None,
     emit: Annotated[
         list[str] | None,
-        Option(metavar="KIND,...", help="Also write: linux, shared, readmemh, ihex."),
+        Option(metavar="KIND,...", help="Also write: linux, shared, readmemh, ihex, c."),
     ] = None,
     verify: Annotated[
         bool, Option("--verify", help="Write the folder only if it agrees with the model.")

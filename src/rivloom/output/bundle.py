@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 from rivloom.compiled import ALIGNMENT, Compiled
@@ -16,9 +17,10 @@ from rivloom.output.header import header_text
 from rivloom.output.image import build_image
 from rivloom.output.linux import linux_executable, shared_library
 from rivloom.output.memories import intel_hex_images, readmemh_images
-from rivloom.output.names import REPORT, TARGET, WEIGHTS, WEIGHTS_SECTION, Names
+from rivloom.output.names import REPORT, TARGET, WEIGHTS, WEIGHTS_SECTION, Names, comment_text
 from rivloom.output.report import Report, Source
 from rivloom.output.templating import render
+from rivloom.portable import c_source
 from rivloom.targets import Target, load_target, target_text
 
 _PAGE = "report.html"
@@ -30,6 +32,8 @@ class Bundle:
     target: Target
     files: Mapping[str, Content]
     """By path in the folder; all but the report and its page, which follow from `report`."""
+    portable: Callable[[], str] | None = None
+    """Generates the portable C. That takes the loop IR, which a folder does not keep."""
 
     @property
     def names(self) -> Names:
@@ -42,7 +46,7 @@ class Bundle:
 
     def with_files(self, files: Mapping[str, Content]) -> Bundle:
         listed = tuple(sorted({*files, REPORT, _PAGE}))
-        return Bundle(replace(self.report, files=listed), self.target, files)
+        return replace(self, report=replace(self.report, files=listed), files=files)
 
 
 @dataclass(frozen=True)
@@ -76,11 +80,21 @@ def _for_each_memory(
     )
 
 
+def _portable_c(bundle: Bundle) -> Mapping[str, Content]:
+    if bundle.portable is None:
+        raise Error(
+            f"the output folder has no {bundle.names.portable}, and it cannot be added afterwards. "
+            "Compile the model again with --emit c."
+        )
+    return {bundle.names.portable: Content.of_text(bundle.portable())}
+
+
 _EXTRAS = {
     "linux": _one_file(lambda names: names.linux, linux_executable),
     "shared": _one_file(lambda names: names.library, shared_library),
     "readmemh": _for_each_memory(".hex", readmemh_images),
     "ihex": _for_each_memory(".ihex", intel_hex_images),
+    "c": _Extra(lambda bundle: [bundle.names.portable], _portable_c),
 }
 
 
@@ -90,7 +104,7 @@ def bundle_of(
     image = build_image(compiled, names)
     texts = {
         f"{names.stem}.s": assembly_text(compiled, names),
-        f"{names.stem}.h": header_text(compiled, names),
+        names.header: header_text(compiled, names),
         "weights.s": render(
             "weights.s",
             symbol=names.symbol("weights"),
@@ -106,7 +120,9 @@ def bundle_of(
         WEIGHTS: Content(compiled.weights.data),
     }
     report = describe(compiled, names, image, source, index_limits)
-    return Bundle(report, compiled.target, {}).with_files(files)
+    dims = compiled.dims + compiled.computed_dims
+    portable = cache(partial(c_source, compiled.module, dims, names.stem, comment_text))
+    return Bundle(report, compiled.target, {}, portable).with_files(files)
 
 
 def extra_kinds(emit: str | Iterable[str]) -> set[str]:

@@ -38,6 +38,14 @@ class Names:
         return f"{self.stem}.elf"
 
     @property
+    def header(self) -> str:
+        return f"{self.stem}.h"
+
+    @property
+    def portable(self) -> str:
+        return f"{self.stem}.c"
+
+    @property
     def linux(self) -> str:
         return f"{self.stem}-linux"
 

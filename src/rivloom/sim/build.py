@@ -22,17 +22,16 @@ from rivloom.errors import Error
 from rivloom.isa.description import Description
 from rivloom.progress import task
 from rivloom.sim.generate import Batch, batch_source, core_source
-from rivloom.toolchain import host_compiler, run_compiler
+from rivloom.toolchain import HOST_CPU_FLAGS, host_compiler, run_compiler
 
 _PACKAGE = Path(__file__).parent.parent
 _CORE = _PACKAGE / "sim" / "core"
 _GENERATORS = ("sim/*.py", "isa/*.py", "expr/*.py")
-_X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
 _FLAGS = (
     *("-O2", "-g0", "-w", "-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
     *("-fno-stack-protector", "-fomit-frame-pointer"),
-    *(_X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else ["-mcpu=native"]),
+    *HOST_CPU_FLAGS,
 )
 
 
