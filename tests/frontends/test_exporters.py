@@ -173,14 +173,15 @@ def test_a_repository_without_onnx_is_exported_with_transformers(repository, mon
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    config = transformers.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, **sizes)
-    model = transformers.ViTForImageClassification(config).eval()
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    model = transformers.BertForSequenceClassification(config).eval()
     model.save_pretrained(repository)
     # transformers takes a name that is also a folder for that folder.
     monkeypatch.chdir(repository.parent)
-    program = rivloom.compile("hf:repository")
+    program = rivloom.compile("hf:repository", dims={"sequence_length": 4})
     assert not any("not compared" in notice for notice in program.report["notices"])
-    image = om.weights(1, 3, 8, 8)
-    expected = model(torch.tensor(image)).logits
-    outputs = program.run({"pixel_values": image}).outputs
+    inputs = {"input_ids": [[3, 49, 7, 0]], "attention_mask": [[1, 1, 1, 0]]}
+    inputs["token_type_ids"] = [[0, 0, 1, 1]]
+    expected = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits
+    outputs = program.run(inputs).outputs
     om.assert_same_outputs([outputs["logits"]], [expected.detach().numpy()], 1e-4)

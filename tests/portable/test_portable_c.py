@@ -63,6 +63,13 @@ def test_a_branch_inside_a_loop_agrees():
         assert_agrees(program, {"x": weights(3, 8), "rounds": rounds})
 
 
+def test_sorting_and_sizes_that_depend_on_the_data_agree():
+    nodes = [node("TopK", "x k", "best where"), node("Relu", "x", "r"), node("NonZero", "r", "y")]
+    program = rivloom.compile(om.model(nodes, {"x": (2, 9), "k": [4]}, "best where y"))
+    for x in (weights(2, 9), -np.ones((2, 9), np.float32)):
+        assert_agrees(program, {"x": x})
+
+
 def test_an_index_out_of_range_gives_the_same_error_code():
     program = rivloom.compile(single("Gather", weights(5, 3), Input((2,), np.int64)))
     assert_agrees(program, {"x1": [4, -5]})

@@ -17,7 +17,6 @@ from rivloom.output.names import WEIGHTS
 from rivloom.output.status import require_success
 from rivloom.progress import task
 from rivloom.runners.feed import Feed
-from rivloom.runners.loader import read_executable
 from rivloom.runners.result import Result
 from rivloom.toolchain import HOST_CPU_FLAGS, host_compiler, run_compiler
 
@@ -37,22 +36,23 @@ def run(bundle: Bundle, feed: Feed, repeat: int = 1) -> Result:
         raise Error(f"{WEIGHTS} has been cut short or changed. Compile the model again.")
     weights, arena = _aligned(weights), _buffer(report.arena_bytes)
     inputs = [_aligned(port.stored(feed.arrays[port.name])) for port in report.inputs]
-    image = read_executable(names.image, bundle.file(names.image))
-    dims = _buffer(len(image.content_of(names.symbol("dims")))).view(np.int32)
-    dims[: len(report.dims)] = [feed.sizes[dim.symbol] for dim in report.dims]
+    given = [feed.sizes[dim.symbol] for dim in report.dims]
+    largest = [dim.high for dim in report.computed_dims]
+    dims, room = np.array(given + largest, np.int32), report.with_computed(feed.sizes, largest)
 
-    calls = []
-    for _ in range(repeat):
-        outputs = [_buffer(port.bytes_at(feed.sizes)) for port in report.outputs]
+    def call() -> list[Array]:
+        outputs = [_buffer(port.bytes_at(room)) for port in report.outputs]
         tables = _table(inputs), _table(outputs)
         status = entry(weights.ctypes, arena.ctypes, None, *tables, dims.ctypes)
         require_success(status, names.stem.upper())
-        calls.append(outputs)
-        if not all(map(np.array_equal, calls[0], outputs)):
-            raise CheckError("two calls with the same inputs gave different outputs")
-        del calls[1:]
-    ports = zip(report.outputs, calls[0], strict=True)
-    arrays = {port.name: port.loaded(content, feed.sizes) for port, content in ports}
+        return outputs
+
+    first = call()
+    if not all(all(map(np.array_equal, first, call())) for _ in range(repeat - 1)):
+        raise CheckError("two calls with the same inputs gave different outputs")
+    sizes = report.with_computed(feed.sizes, dims[len(given) :])
+    ports = zip(report.outputs, first, strict=True)
+    arrays = {port.name: port.loaded(content, sizes) for port, content in ports}
     return Result(arrays, "c", "measured", notices=feed.notices)
 
 

@@ -8,6 +8,7 @@ import onnx
 
 from rivloom.errors import Error
 from rivloom.frontends.inputs import bind_inputs
+from rivloom.frontends.limits import require_size
 from rivloom.frontends.onnx import operators  # noqa: F401  (fills the table of operators)
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.reader import declared_shape, element_type, read_model, refusing
@@ -31,6 +32,7 @@ def import_model(source: Path | onnx.ModelProto, bindings: Bindings) -> Model:
         for name, value in inputs.items():
             with refusing(f"input {name!r}"):
                 type = TensorType(element_type(value.dtype), bound.shapes[name])
+                require_size(type, "its type")
                 if name in bound.values:
                     consts[name] = bound.constant(name, type.dtype)
                     builder.scope[value] = constant(consts[name], name)

@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from math import prod
 
 import onnx_ir as ir
 
 from rivloom.errors import Error
 from rivloom.expr import Expr, as_index, greatest
+from rivloom.frontends import limits
 from rivloom.frontends.onnx.containers import Operand, Tensors, as_tensor
 from rivloom.frontends.onnx.reader import read_tensor, refusing
 from rivloom.frontends.onnx.registry import call_operator, node_name
 from rivloom.frontends.symbolic import SymbolicBuilder
-from rivloom.graph.ir import Graph, ShapeError, TensorType, Value
+from rivloom.graph.ir import Graph, ShapeError, Value
 from rivloom.graph.passes.dead_code import remove_dead_code
-
-_MOST_ELEMENTS = 1 << 40
-"""Far more than any memory holds, and few enough that index arithmetic cannot overflow."""
 
 
 class Builder(SymbolicBuilder):
@@ -37,6 +34,9 @@ class Builder(SymbolicBuilder):
         self.unrolled: Iterator[int] = outer.unrolled if outer else count(1)
         """Counts the rounds of loops that were unrolled, over the whole model."""
         self._measures: Iterator[int] = outer._measures if outer else count()
+        self._folding: limits.FoldingBudget = (
+            outer._folding if outer else limits.FoldingBudget(limits.MOST_FOLDED_BYTES)
+        )
 
     def nested(self) -> Builder:
         """A builder for the body of the current node. `bodies.py` turns that into a primitive."""
@@ -98,9 +98,13 @@ class Builder(SymbolicBuilder):
             results = call_operator(self, node, inputs, self.opsets)
         except ShapeError as error:
             raise Error(f"{error}{_range_advice(inputs)}") from error
-        for result in results:
-            if isinstance(result, Value):
-                _check_size(result.type)
+        tensors = [result for result in results if isinstance(result, Value)]
+        for tensor in tensors:
+            limits.require_size(tensor.type, "its result")
+        if node.op_type == "Constant":
+            self._folding.credit(*tensors)
+        else:
+            self._folding.charge(tensors, (x for x in inputs if isinstance(x, Value)))
         for output in node.outputs[len(results) :]:
             if output.uses() or output.is_graph_output():
                 raise Error(f"its output {output.name!r} is not supported")
@@ -110,7 +114,8 @@ class Builder(SymbolicBuilder):
         if value not in self.scope:
             if value.const_value is None:
                 raise Error(f"nothing in the model defines {value.name!r}")
-            self.scope[value] = read_tensor(value.const_value)
+            self.scope[value] = stored = read_tensor(value.const_value)
+            self._folding.credit(stored)
         return self.scope[value]
 
 
@@ -119,11 +124,3 @@ def _range_advice(inputs: Sequence[Operand | None]) -> str:
     names = sorted({repr(dim.value) for size in sizes for dim in size.variables})
     advice = f". It must hold for every value of {', '.join(names)}: narrow or fix that with --dim"
     return advice if names else ""
-
-
-def _check_size(type: TensorType) -> None:
-    extents = [greatest(extent) for extent in type.shape]
-    if min(extents, default=0) < 0:
-        raise Error(f"its result {type} has a negative size")
-    if prod(extents) > _MOST_ELEMENTS:
-        raise Error(f"its result {type} has more than the limit of 2**40 elements")

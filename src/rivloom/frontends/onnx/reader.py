@@ -17,6 +17,7 @@ from rivloom.errors import Error, MalformedError
 from rivloom.expr import DType
 from rivloom.expr.dtypes import DTYPES
 from rivloom.frontends.inputs import Declared
+from rivloom.frontends.onnx.structure import require_structure
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
 
@@ -72,6 +73,7 @@ def read_model(source: Path | onnx.ModelProto) -> ir.Model:
     proto = _parse(source) if isinstance(source, Path) else source
     if not proto.HasField("graph") or not proto.opset_import:
         raise Error(_DAMAGED)
+    require_structure(proto)
     model = ir.serde.deserialize_model(proto)
     if any(isinstance(node.name, bytes) for node in model.graph.all_nodes()):
         raise Error("a node's name is not valid UTF-8. Copy or export the model again.")

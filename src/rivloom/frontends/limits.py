@@ -1,0 +1,61 @@
+"""Limits on a model, far above real use, so that a damaged one is refused and exhausts nothing.
+
+`docs/models.md` states them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from rivloom.errors import Error
+from rivloom.expr import greatest
+from rivloom.graph.interpreter import compact
+from rivloom.graph.ir import TensorType, Value
+
+MOST_ELEMENTS = 1 << 40
+"""Far more than any memory holds, and few enough that index arithmetic cannot overflow."""
+MOST_AXES = 32
+MOST_NODES = 1_000_000
+DEEPEST_NESTING = 24
+"""Of bodies and function calls together."""
+MOST_FOLDED_BYTES = 1 << 31
+"""Beyond what the size of the model's own constants allows."""
+_FOLDED_PER_STORED_BYTE = 32
+"""Enough to turn 4-bit weights into f32 in a few steps."""
+
+
+def require_size(type: TensorType, subject: str) -> None:
+    if type.rank > MOST_AXES:
+        raise Error(f"{subject} has {type.rank} axes, more than the limit of {MOST_AXES}")
+    extents = [greatest(extent) for extent in type.shape]
+    if min(extents, default=0) < 0:
+        raise Error(f"{subject} {type} has a negative size")
+    if prod(extents) > MOST_ELEMENTS:
+        raise Error(f"{subject} {type} has more than the limit of 2**40 elements")
+
+
+@dataclass
+class FoldingBudget:
+    """Folded constants stay in memory until the model is read, so their total is bounded."""
+
+    bytes_left: int
+
+    def credit(self, stored: Value) -> None:
+        assert stored.data is not None
+        self.bytes_left += _FOLDED_PER_STORED_BYTE * compact(stored.data).nbytes
+
+    def charge(self, results: Iterable[Value], inputs: Iterable[Value]) -> None:
+        """Views of the inputs, and broadcasts, cost nothing."""
+        given = [value.data for value in inputs if value.data is not None]
+        for data in (value.data for value in results if value.data is not None):
+            if not any(np.may_share_memory(data, array) for array in given):
+                self.bytes_left -= compact(data).nbytes
+        if self.bytes_left < 0:
+            raise Error(
+                "the constants that the model computes exceed the limit of 2 GiB. "
+                "Store them in the model, or make them inputs."
+            )
