@@ -25,7 +25,9 @@ app.add_typer(targets_app, name="targets")
 app.add_typer(isa_app, name="isa")
 
 _DEFAULT_TARGET = "spacemit-k1"
-_KINDS_OF_MODEL = "An .onnx, .onnxtxt, .pt2, .keras or .h5 file, a SavedModel or hf:ORG/NAME."
+_KINDS_OF_MODEL = (
+    "An .onnx, .onnxtxt, .tflite, .pt2, .keras or .h5 file, a SavedModel or hf:ORG/NAME."
+)
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `rivloom compile` wrote.")]
 Target = Annotated[

@@ -26,12 +26,14 @@ class Multiplier:
 
     fraction: Array
     exponent: Array
+    residue: Array | int = 0
+    """A further 31 bits of the fraction, for `scale_rounding_once`."""
 
     @staticmethod
     def nearest(factor: ArrayLike) -> Multiplier:
         factor = np.asarray(factor, np.float64)
-        if not ((factor >= 0) & (factor < 2**30)).all():
-            raise Error("its scales give a factor that is negative, not a number, or above 2**30")
+        if not ((factor >= 0) & (factor < 2**29)).all():
+            raise Error("its scales give a factor that is negative, not a number, or above 2**29")
         mantissa, exponent = np.frexp(factor)
         fraction = np.floor(mantissa * 2**31 + 0.5).astype(np.int64)
         carry = fraction >> 31
@@ -39,6 +41,30 @@ class Multiplier:
         return Multiplier(
             np.where(vanishes, 0, fraction >> carry), np.where(vanishes, 0, exponent + carry)
         )
+
+    @staticmethod
+    def agreeing(factor: Array) -> Multiplier:
+        """One whose 8-bit results, rounded once, are those of the f64 factor itself.
+
+        The nearest fraction may put one of the 255 thresholds between results an integer off. Each
+        threshold bounds the fraction from both sides, and it is moved within those bounds. Where
+        they leave no room, it is given a residue.
+        """
+        nearest, ties = Multiplier.nearest(factor), np.arange(255) + 0.5
+        usable = (factor > 2**-22) & (factor < 1)  # the integers below then fit in 64 bits
+        real = np.where(usable, factor, 0.5)[..., None]
+        first = np.floor(ties / real).astype(np.int64) - 1
+        for _ in range(3):
+            first += first * real < ties
+        point = 30 - np.where(usable, nearest.exponent, 0).astype(np.int64)[..., None]
+        needed = (2 * ties).astype(np.int64) << point
+        least = (-(-needed // first)).max(-1)
+        most = np.where(first > 1, (needed - 1) // np.maximum(first - 1, 1), LARGEST).min(-1)
+        most = np.minimum(most, LARGEST)
+        fits = usable & (least <= most)
+        residue, whole = np.modf(np.ldexp(factor, 31 - nearest.exponent.astype(np.int32)))
+        fraction = np.where(fits, np.clip(nearest.fraction, least, most), whole)
+        return Multiplier(fraction, nearest.exponent, np.where(fits, 0, residue * 2**31))
 
 
 def multiply_fractions(a: Expr, b: Expr) -> Expr:
@@ -58,26 +84,33 @@ def shift_left_saturating(value: Expr, amount: int) -> Expr:
 
 
 def scale_rounding_twice(
-    builder: GraphBuilder, x: Value, multiplier: Multiplier, bound: int
+    builder: GraphBuilder, x: Value, multiplier: Multiplier, bound: int, *, rectified: bool = False
 ) -> Value:
     """Rounds the product with the fraction, and then its shift with ties away from zero.
 
-    No element of the i32 tensor `x` exceeds `bound` in magnitude.
+    No element of the i32 tensor `x` exceeds `bound` in magnitude. If negative results are about
+    to be `rectified` to zero, their ties may go either way.
     """
     left, right = np.maximum(multiplier.exponent, 0), np.maximum(-multiplier.exponent, 0)
-    has_headroom = bound << int(left.max()) < 1 << 29
+    fraction = multiplier.fraction
 
-    def element(value: Expr, fraction: Expr, up: Expr, down_but_one: Expr) -> Expr:
-        if has_headroom:  # the upper half of the product then holds the bit that decides rounding
-            product = binary("mulh", value << up + 2, fraction) + 1 >> 1
-        else:
-            product = multiply_fractions(value << up, fraction)
-        if not right.any():
-            return product
-        shifted = (product + (product >> 31) >> down_but_one) + 1 >> 1
-        return shifted if right.all() else select(down_but_one < 0, product, shifted)
+    def stepwise(value: Expr, by: Expr, up: Expr, down: Expr) -> Expr:
+        product = multiply_fractions(value << up, by)
+        return select(down < 1, product, shift_to_nearest(product + (product >> 31), down))
 
-    return builder.elementwise(element, x, *map(table, (multiplier.fraction, left, right - 1)))
+    def at_once(value: Expr, by: Expr, up: Expr, tie: Expr, halves: Expr, down: Expr) -> Expr:
+        """With two bits to spare, the upper half is twice the product, and one sum rounds twice."""
+        doubled = binary("mulh", value << up, by)
+        if not rectified and right.any():
+            doubled += doubled >> 31 & tie
+        return doubled + halves >> down
+
+    if bound << int(left.max()) >= 1 << 29 or right.max() > 29:
+        return builder.elementwise(stepwise, x, *map(table, (fraction, left, right)))
+    ties, halves = np.where(right > 0, -2, 0) * (not rectified), (1 << right) | 1
+    return builder.elementwise(
+        at_once, x, *map(table, (fraction, left + 2, ties, halves, right + 1))
+    )
 
 
 def scale_rounding_once(
@@ -88,15 +121,20 @@ def scale_rounding_once(
     left = np.maximum(multiplier.exponent + 2, 0)
     room = LARGEST >> left
 
-    def element(value: Expr, fraction: Expr, up: Expr, down: Expr, limit: Expr) -> Expr:
+    def element(value: Expr, by: Expr, residue: Expr, up: Expr, down: Expr, limit: Expr) -> Expr:
         sign = value >> 31
         magnitude = (value ^ sign) - sign
         if bound > room.min():  # a result this large saturates every quantized type anyway
             magnitude = binary("min", magnitude, limit)
-        nearest = (binary("mulh", magnitude << up, fraction) >> down) + 1 >> 1
+        raised = magnitude << up
+        upper = binary("mulh", raised, by)
+        if np.any(multiplier.residue):
+            lower = (cast(raised * by, U32) >> 1) + cast(binary("mulh", raised, residue), U32)
+            upper += cast(lower >> 31, I32)
+        nearest = (upper >> down) + 1 >> 1
         return (nearest ^ sign) - sign
 
-    tables = multiplier.fraction, left, left - multiplier.exponent - 2, room
+    tables = multiplier.fraction, multiplier.residue, left, left - multiplier.exponent - 2, room
     return builder.elementwise(element, x, *map(table, tables))
 
 

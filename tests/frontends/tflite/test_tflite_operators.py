@@ -33,6 +33,19 @@ SLICE = options("StridedSlice", beginMask=1, endMask=4, shrinkAxisMask=2)
 CASES = {
     "conv": ("CONV_2D", [X, weights((4, 3, 3, 3)), weights((4,))], Y, CONV),
     "conv int8": ("CONV_2D", [Q, weights((12, 3, 3, 6), np.int8, SCALES), BIAS], R, CONV),
+    **{
+        f"conv int8 {name}": (
+            "CONV_2D",
+            [Q, weights((12, 1, 1, 6), np.int8, scales), BIAS],
+            R,
+            CONV,
+        )
+        for name, scales in {
+            "tiny": SCALES * 1e-7,
+            "huge": SCALES * 999,
+            "ties": 0.071 / 0.043 / 256,
+        }.items()
+    },
     "conv uint8": (
         "CONV_2D",
         [U, weights((4, 3, 3, 6), np.uint8, 0.01, 90), weights((4,), np.int32, 0.00043)],
@@ -119,6 +132,20 @@ def test_an_operator_gives_what_the_reference_kernel_does(case, tmp_path):
     feeds = {f"t{at}": seeded(x, at) for at, x in enumerate(case[1]) if x.data is None}
     expected = run_litert(path, feeds)
     assert_same_outputs(interpret(model.graph, list(feeds.values())), list(expected.values()))
+
+
+def test_a_dense_layer_is_exact_where_a_31_bit_factor_would_cross_a_threshold(tmp_path):
+    """Each channel's sum is its bias, chosen to lie as close to a tie as an integer can."""
+    scales = np.random.default_rng(0).uniform(1e-5, 1e-4, 4000).astype(np.float32)
+    factors = scales.astype(np.float64) * np.float32(0.043) / np.float32(0.071)
+    sums = (np.arange(100) + 0.5) / factors[:, None]
+    closest = (np.abs(sums - np.rint(sums)) / sums).argmin(1)
+    bias = np.rint(sums[np.arange(4000), closest]).astype(np.int32)
+    matrix = Tensor((4000, 1), np.int8, scales, data=np.zeros((4000, 1), np.int8))
+    inputs = [int8((1, 1), 0.043), matrix, Tensor((4000,), np.int32, scales * 0.043, data=bias)]
+    path, model = imported(tmp_path, "FULLY_CONNECTED", inputs, R, DENSE)
+    x = np.zeros((1, 1), np.int8)
+    assert_same_outputs(interpret(model.graph, [x]), list(run_litert(path, {"t0": x}).values()))
 
 
 @pytest.mark.parametrize(

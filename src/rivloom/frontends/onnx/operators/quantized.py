@@ -4,7 +4,7 @@ from which `rivloom.quant.integer_nodes` makes integer nodes, as it does for a Q
 from __future__ import annotations
 
 from rivloom.errors import Error
-from rivloom.expr import DType, as_dim, cast, ceildiv, const, equal, maximum, minimum, select
+from rivloom.expr import DType, as_dim, cast, ceildiv, const, equal, maximum, select
 from rivloom.expr.dtypes import F32, I32, U8
 from rivloom.frontends.onnx.axes import along, remap_axis, replaced, resolve_axis
 from rivloom.frontends.onnx.builder import Builder
@@ -80,14 +80,14 @@ def dequantize_linear(
 
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(builder: Builder, x: Value) -> tuple[Value, Value, Value]:
-    low, high = (
-        builder.reshape(builder.reduce(end, x, range(x.rank)), ()) for end in ("min", "max")
-    )
-    span = builder.elementwise(lambda a, b: maximum(b, 0) - minimum(a, 0), low, high)
+    # Both ends are maxima, the one reduction that even a small vector unit has.
+    sides = builder.elementwise(lambda a: -a, x), x
+    below, above = (builder.reshape(builder.reduce("max", a, range(x.rank)), ()) for a in sides)
+    span = builder.elementwise(lambda a, b: maximum(a, 0) + maximum(b, 0), below, above)
     # For a tensor of zeros the specification divides by zero. This is onnxruntime's answer.
     scale = builder.elementwise(lambda a: select(equal(a, 0), 1, a / 255), span)
     zero_point = builder.elementwise(
-        lambda a, step: rounded(-minimum(a, 0) / step, const(0, U8)), low, scale
+        lambda a, step: rounded(maximum(a, 0) / step, const(0, U8)), below, scale
     )
     return quantize(builder, x, scale, zero_point), scale, zero_point
 

@@ -69,9 +69,15 @@ def _weighted(
     # The reference kernels for uint8 multiply the two scales as f32.
     precision = np.float64 if x.dtype.is_signed else np.float32
     factor = np.multiply(scales, x.scale, dtype=precision).astype(np.float64) / builder.result.scale
-    scale = scale_rounding_twice if isinstance(op, ops.Conv) else scale_rounding_once
-    steps = scale(builder, sums.value, Multiplier.nearest(factor), sums.bound)
-    return builder.stored(steps, builder.activation())
+    limits = builder.activation()
+    if isinstance(op, ops.Conv):
+        multiplier, rectified = Multiplier.nearest(factor), limits[0] == 0
+        steps = scale_rounding_twice(
+            builder, sums.value, multiplier, sums.bound, rectified=rectified
+        )
+    else:  # the reference kernel for dense layers multiplies in f64
+        steps = scale_rounding_once(builder, sums.value, Multiplier.agreeing(factor), sums.bound)
+    return builder.stored(steps, limits)
 
 
 @operator("CONV_2D", "DEPTHWISE_CONV_2D")
