@@ -7,8 +7,8 @@ BIN := .venv/bin
 demo: .venv/runtime
 	$(BIN)/rivloom demo
 
-# Without the frameworks, their tests skip. PyTorch comes first and by version: left to itself, pip
-# takes the newest, with gigabytes of CUDA. PIP_EXTRA_INDEX_URL can name an index of CPU builds.
+# Without the frameworks, their tests skip. PyTorch comes first and by version, so that pip takes a
+# CPU build where an index has one (see PIP_EXTRA_INDEX_URL), and not the newest CUDA build.
 extras: .venv/development
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m pip install --quiet --editable ".[hf,tensorflow,torch]"

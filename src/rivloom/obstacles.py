@@ -46,8 +46,6 @@ def _read(source: SourceModel, bindings: Bindings) -> Survey:
         model = format.read(source, bindings)
         return Survey((), model, model.notices)
     except Error as error:
-        if format.survey is None:
-            raise
         survey = format.survey(source, bindings)
         return replace(survey, obstacles=survey.obstacles or (Obstacle("model", str(error)),))
 

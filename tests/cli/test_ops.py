@@ -8,6 +8,7 @@ import pytest
 
 from rivloom.cli import main
 from support import onnx_models as om
+from support import tflite_models
 from support.onnx_models import Input, node
 
 
@@ -84,3 +85,13 @@ def test_all_that_a_target_lacks_is_listed(ops):
 def test_a_memory_that_is_too_small_is_an_obstacle(ops):
     status, out = ops(om.single("Relu", (1000, 1000)), "-t", "mcu-scalar")
     assert status == 1 and "bytes of RAM" in out
+
+
+def test_a_tflite_model_is_surveyed_too(ops, tmp_path):
+    x = tflite_models.Tensor((4, 6))
+    (tmp_path / "m.tflite").write_bytes(
+        tflite_models.single("CUMSUM", [x, tflite_models.ints(0)], x)
+    )
+    status, report = ops(None, str(tmp_path / "m.tflite"), "--json")
+    assert (status, found(report)) == (1, [("operator", ["t2"])])
+    assert {"domain": "tflite", "name": "CONV_2D"} in ops(None, "--json")[1]["operators"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rivloom
+from rivloom.cli import main
 from rivloom.errors import CheckError
 from rivloom.toolchain import CLANG
 from support import onnx_models as om
@@ -104,6 +105,8 @@ def test_a_loaded_folder_runs_its_c_or_says_that_it_has_none(tmp_path):
     program.save(tmp_path / "without")
     outputs = rivloom.load(tmp_path / "with").run({"x0": weights(5)}, "c").outputs
     np.testing.assert_array_equal(outputs["y"], np.maximum(weights(5), 0))
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", str(tmp_path / "with"), "--runner", "c"])
     assert not (tmp_path / "without/model.c").exists()
     with pytest.raises(rivloom.Error, match="again with --emit c"):
         rivloom.load(tmp_path / "without").run(runner="c")

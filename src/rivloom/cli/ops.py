@@ -10,6 +10,7 @@ from pathlib import Path
 from rivloom.cli import terminal
 from rivloom.frontends.onnx.registry import OPERATORS
 from rivloom.frontends.survey import Obstacle
+from rivloom.frontends.tflite.builder import OPERATORS as TFLITE_OPERATORS
 from rivloom.obstacles import find_obstacles
 from rivloom.options import Bindings
 from rivloom.targets import Target
@@ -28,6 +29,7 @@ _WIDTH = 96
 
 def list_operators(as_json: bool) -> None:
     names = sorted((domain or "ai.onnx", name) for domain, name in OPERATORS)
+    names += [("tflite", name) for name in sorted(TFLITE_OPERATORS)]
     if as_json:
         terminal.show_json({"operators": [{"domain": d, "name": name} for d, name in names]})
         return

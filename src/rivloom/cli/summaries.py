@@ -22,7 +22,12 @@ Json = dict[str, Any]
 
 _VALUES_SHOWN = 4
 _LONGEST_NAME = 48
-_RAN = {"sim": "ran on", "qemu": "ran under QEMU as", "native": "ran on this machine, built for", "c": "ran on this machine as C, scheduled for"}
+_RAN = {
+    "sim": "ran on",
+    "qemu": "ran under QEMU as",
+    "native": "ran on this machine, built for",
+    "c": "ran on this machine as C, scheduled for",
+}
 
 
 def compiled(

@@ -15,6 +15,7 @@ from rivloom.frontends.onnx.reference import run_onnxruntime
 from rivloom.frontends.onnx.survey import survey_model
 from rivloom.frontends.survey import Survey
 from rivloom.frontends.tflite.reference import run_litert
+from rivloom.frontends.tflite_survey import survey_tflite
 from rivloom.graph.ir import Model
 from rivloom.options import Bindings
 
@@ -30,12 +31,12 @@ class Format:
     """What users call the program that `run` uses."""
     run: Callable[[Any, Mapping[str, Array], Collection[str]], dict[str, Array]]
     """For these inputs: the model's outputs, and those of the named inner tensors that it has."""
-    survey: Callable[[Any, Bindings], Survey] | None = None
-    """All that is wrong with a model that `read` refuses. Without it, that refusal stands."""
+    survey: Callable[[Any, Bindings], Survey]
+    """All that is wrong with a model that `read` refuses."""
 
 
 _ONNX = Format(onnx.import_model, "onnxruntime", run_onnxruntime, survey_model)
-_TFLITE = Format(tflite.import_model, "LiteRT", run_litert)
+_TFLITE = Format(tflite.import_model, "LiteRT", run_litert, survey_tflite)
 _BY_SUFFIX = {".onnx": _ONNX, ".onnxtxt": _ONNX, ".tflite": _TFLITE}
 
 

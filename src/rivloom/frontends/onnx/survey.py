@@ -7,7 +7,6 @@ for them. Where those are unknown, the nodes that follow can only have their att
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -16,17 +15,14 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from rivloom.errors import Error
 from rivloom.expr import Dim
-from rivloom.frontends.inputs import BoundInputs, Declared, OpenDimensionsError, bind_inputs
+from rivloom.frontends.inputs import BoundInputs, Declared, bind_inputs
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.reader import declared_shape, element_type, read_model, refusing
 from rivloom.frontends.onnx.registry import attribute_problems, is_supported, node_name
-from rivloom.frontends.survey import Obstacle, Survey, merged
+from rivloom.frontends.survey import Obstacle, Survey, bind_or_guess, merged
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Model, ShapeError, TensorType, Value
 from rivloom.options import Bindings
-
-_GUESSED_SIZE = 64
-"""For a dimension that is left open. It survives the halvings of most networks."""
 
 
 def survey_model(source: Path | onnx.ModelProto, bindings: Bindings) -> Survey:
@@ -50,8 +46,6 @@ class _Surveyor:
             if not self._translate(node):
                 self._stand_in(node, dims)
         notices = bound.notices
-        if self._guessed:
-            notices += (f"To look further, open dimensions were taken as {_GUESSED_SIZE}.",)
         if self._unchecked:
             notices += (
                 f"Only the operators and attributes of {self._unchecked:,} node(s) were checked, "
@@ -70,7 +64,9 @@ class _Surveyor:
                 declared[name] = axes
             except Error as error:
                 self._obstacles.append(Obstacle("input", str(error)))
-        bound = self._bind(declared, bindings)
+        bound, open_dims = bind_or_guess(declared, bindings)
+        self._obstacles += open_dims
+        self._guessed = bool(open_dims)
         for name, shape in bound.shapes.items():
             value = inputs[name]
             value.shape = ir.Shape([n if isinstance(n, int) else n.value for n in shape])
@@ -84,14 +80,6 @@ class _Surveyor:
             except Error as error:
                 self._obstacles.append(Obstacle("input", f"input {name!r}: {error}"))
         return bound
-
-    def _bind(self, declared: dict[str, Declared | None], bindings: Bindings) -> BoundInputs:
-        try:
-            return bind_inputs(declared, bindings)
-        except OpenDimensionsError as error:
-            self._obstacles.append(Obstacle("dimension", str(error)))
-            self._guessed, guesses = True, dict.fromkeys(error.names, _GUESSED_SIZE)
-            return bind_inputs(declared, replace(bindings, dims={**bindings.dims, **guesses}))
 
     def _translate(self, node: ir.Node) -> bool:
         nested = list(ir.traversal.RecursiveGraphIterator(_alone(node)))
