@@ -174,6 +174,20 @@ def test_a_large_int8_depthwise_layer_stays_inside_its_buffers(target, shape):
     assert "depthwise" in layers(run_checked(interleaved(proto), target=target))
 
 
+@pytest.mark.parametrize("zero_point", [0, -9])
+def test_a_transposed_operand_needs_no_strided_load_of_bytes(zero_point):
+    tensors = {"q": om.Input((2, 5, 24), i8), "k": om.Input((2, 19, 24), i8), "z": i8(zero_point)}
+    nodes = [
+        om.node("Transpose", "k", "t", perm=[0, 2, 1]),
+        om.node("MatMulInteger", "q t z z", "y"),
+    ]
+    assert "vwmacc.vx" in run_checked(om.model(nodes, tensors), target="asic61").report["mnemonics"]
+
+
+def test_dynamic_quantization_runs_on_61_instructions():
+    run_checked(OTHERS["dynamic matmul"], target="asic61")
+
+
 def test_a_product_with_one_column_is_stored():
     run_checked(om.single("MatMulInteger", ROWS[0], stored(i8, 7, 1), u8(3)))
 

@@ -19,7 +19,7 @@ from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
 from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.passes.layout import Layouts, wants_channels_last
-from rivloom.graph.passes.place_widenings import TAKES_WIDENING, is_widening
+from rivloom.graph.passes.place_widenings import TAKES_WIDENING, is_widening, needs_rows_of_bytes
 from rivloom.graph.rewrite import sources_of
 from rivloom.graph.views import is_affine
 
@@ -100,17 +100,21 @@ def _can_read_through(reader: Node, position: int, view: Node, layouts: Layouts)
         return _is_small(formula)
     if not _reads_affinely(formula, view.inputs, layouts):
         return False
-    if position or not _walks_channels(reader, layouts) or formula.shape[1] == 1:
+    axis = _axis_in_lanes(reader, position, layouts)
+    if axis is None or formula.shape[axis] == 1:
         return True
     offset = dot(formula.element.args, layouts.strides(view.inputs[0]))
-    along_channels = linear_in(offset, axes_of(formula.shape)[1])
-    return along_channels is not None and as_dim(along_channels[0]) == 1
+    along_lanes = linear_in(offset, axes_of(formula.shape)[axis])
+    return along_lanes is not None and as_dim(along_lanes[0]) == 1
 
 
-def _walks_channels(node: Node, layouts: Layouts) -> bool:
-    if isinstance(node.op, ops.Elementwise) and is_widening(node.op.expr):
-        return node.output.rank > 2 and layouts[node.output][-1] == 1
-    return wants_channels_last(node.op)
+def _axis_in_lanes(node: Node, position: int, layouts: Layouts) -> int | None:
+    """The axis along which an input's elements must be neighbours in memory, if there is one."""
+    if isinstance(node.op, ops.Elementwise) and is_widening(node.op.expr) and not position:
+        return layouts[node.output][-1] if node.output.rank > 1 else None
+    if needs_rows_of_bytes(node, position):
+        return -1
+    return 1 if wants_channels_last(node.op) and not position else None
 
 
 def _as_fused(node: Node, operands: Sequence[Formula]) -> Fused:

@@ -11,7 +11,7 @@ from rivloom.expr import Expr
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Value, axes_of
 from rivloom.graph.passes.dead_code import remove_dead_code
-from rivloom.graph.passes.layout import Layouts
+from rivloom.graph.passes.layout import Layouts, Order
 from rivloom.graph.rewrite import copy_of
 
 TAKES_WIDENING = (ops.Conv, ops.MatMul, ops.Pool)
@@ -30,31 +30,50 @@ def is_widening(element: Expr) -> bool:
     return integers and 8 <= source.dtype.bits < element.dtype.bits <= 32
 
 
+def needs_rows_of_bytes(node: Node, position: int) -> bool:
+    """Whether an input is a product's narrow right operand. Few cores load bytes at a stride."""
+    value = node.inputs[position]
+    is_narrow = value.data is None and value.dtype.is_integer and value.dtype.bits <= 16
+    return isinstance(node.op, ops.MatMul) and position == 1 and is_narrow
+
+
 def place_widenings(graph: Graph, layouts: Layouts) -> Graph:
     nodes: list[Node] = []
 
-    def operand(value: Value) -> Value:
-        producer = graph.producers.get(value)
-        is_copy = producer is not None and _is_copy(producer)
-        widening = graph.producers.get(producer.inputs[0]) if producer and is_copy else producer
-        if widening is None or not isinstance(widening.op, ops.Elementwise):
+    def in_order(value: Value, order: Order) -> Value:
+        if layouts[value] == order:
             return value
-        if not widening.inputs or not is_widening(widening.op.expr):
-            return value
-        narrow, *others = widening.inputs
-        if is_copy:  # the change of layout is cheaper before the widening
-            nodes.append(copy_of(narrow))
-            narrow = nodes[-1].output
-            layouts[narrow] = layouts[value]
-        wide = Value("", value.type)
-        layouts[wide] = layouts[value]
-        nodes.append(replace(widening, inputs=(narrow, *others), outputs=(wide,)))
+        nodes.append(copy_of(value))
+        layouts[nodes[-1].output] = order
+        return nodes[-1].output
+
+    def operand(node: Node, position: int) -> Value:
+        value = node.inputs[position]
+        order = layouts[value]
+        if needs_rows_of_bytes(node, position) and layouts.strides(value)[-1] != 1:
+            order = tuple(range(value.rank))
+        if (widening := _widening_behind(value, graph)) is None:
+            return in_order(value, order)
+        narrow, *others = widening.inputs  # a change of layout is cheaper before the widening
+        inputs, wide = (in_order(narrow, order), *others), Value("", value.type)
+        layouts[wide] = order
+        nodes.append(replace(widening, inputs=inputs, outputs=(wide,)))
         return wide
 
     for node in graph.nodes:
-        takes = isinstance(node.op, TAKES_WIDENING)
-        nodes.append(replace(node, inputs=tuple(map(operand, node.inputs))) if takes else node)
+        if isinstance(node.op, TAKES_WIDENING):
+            node = replace(node, inputs=tuple(operand(node, n) for n in range(len(node.inputs))))
+        nodes.append(node)
     return remove_dead_code(graph.with_nodes(nodes))
+
+
+def _widening_behind(value: Value, graph: Graph) -> Node | None:
+    node = graph.producers.get(value)
+    if node is not None and _is_copy(node):
+        node = graph.producers.get(node.inputs[0])
+    if node is None or not isinstance(node.op, ops.Elementwise) or not node.inputs:
+        return None
+    return node if is_widening(node.op.expr) else None
 
 
 def _is_copy(node: Node) -> bool:

@@ -4,7 +4,7 @@ from which `rivloom.quant.integer_nodes` makes integer nodes, as it does for a Q
 from __future__ import annotations
 
 from rivloom.errors import Error
-from rivloom.expr import DType, as_dim, cast, ceildiv, const, equal, maximum, select
+from rivloom.expr import DType, as_dim, cast, ceildiv, const, maximum, select
 from rivloom.expr.dtypes import F32, I32, U8
 from rivloom.frontends.onnx.axes import along, remap_axis, replaced, resolve_axis
 from rivloom.frontends.onnx.builder import Builder
@@ -85,7 +85,7 @@ def dynamic_quantize_linear(builder: Builder, x: Value) -> tuple[Value, Value, V
     below, above = (builder.reshape(builder.reduce("max", a, range(x.rank)), ()) for a in sides)
     span = builder.elementwise(lambda a, b: maximum(a, 0) + maximum(b, 0), below, above)
     # For a tensor of zeros the specification divides by zero. This is onnxruntime's answer.
-    scale = builder.elementwise(lambda a: select(equal(a, 0), 1, a / 255), span)
+    scale = builder.elementwise(lambda a: select(a > 0, a / 255, 1), span)
     zero_point = builder.elementwise(
         lambda a, step: rounded(maximum(a, 0) / step, const(0, U8)), below, scale
     )
