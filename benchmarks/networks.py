@@ -59,6 +59,21 @@ def inner_loops(assembly: str) -> Iterator[Comparison]:
                 yield compare_loop("\n".join([f"{label}:", *body]), on_entry or vtype, label)
 
 
+def mnemonics_in(image: Path) -> set[str]:
+    """As LLVM reads them."""
+    command = [
+        "llvm-objdump-22",
+        "-d",
+        "--no-show-raw-insn",
+        "-M",
+        "no-aliases",
+        "--mattr=+v",
+        image,
+    ]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return set(re.findall(r"^ *[0-9a-f]+:\s+(\S+)", text, re.M))
+
+
 def under_qemu(folder: Path, inputs: bytes, *properties: str) -> bytes:
     """Runs `model-linux` as a user would, with nothing of Rivloom's in the process."""
     target = load_target(folder / "target.toml")
@@ -90,6 +105,10 @@ def measure(model: Path, target: str, settings: list[str], folder: Path, judges:
     passed = verification.ok and result.share_of_peak >= LEAST_SHARES.get((model.stem, target), 0)
     if report["peak_live_bytes"]:
         passed &= report["arena_bytes"] <= 1.1 * report["peak_live_bytes"]
+    if listed := load_target(folder / "target.toml").instructions:
+        found = mnemonics_in(folder / "model.elf")
+        print(f"  llvm-objdump finds {len(found)} mnemonics; not listed: {found - set(listed)}")
+        passed &= found <= set(listed)
     if not judges:
         return passed
     program.save(folder, emit="linux")

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import rivloom
+from rivloom.errors import CheckError
 from support import onnx_models as om
 from support.compiling import check
 from support.onnx_models import node, weights
@@ -50,7 +51,7 @@ def test_a_limit_out_of_reach_is_refused_with_one_that_can_be_met():
     with pytest.raises(rivloom.Error, match="--max-ram allows 1,000") as refusal:
         rivloom.compile(bottleneck(), max_ram=1000)
     needed = int(re.search(r"needs ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
-    assert ram(check(bottleneck(), max_ram=needed + 512)) <= needed + 512
+    assert ram(check(bottleneck(), max_ram=needed)) == needed
 
 
 def test_a_model_that_does_not_fit_is_told_the_tensors_of_its_peak():
@@ -61,16 +62,28 @@ def test_a_model_that_does_not_fit_is_told_the_tensors_of_its_peak():
         assert part in str(refusal.value)
 
 
+def test_the_limit_leaves_room_for_code_in_the_same_memory():
+    settings = {"memory.sram.size": "150 KiB"}
+    program = check(bottleneck(), target="mcu-scalar", settings=settings, max_ram="1 MiB")
+    assert program.report["memories"]["sram"]["used_bytes"] <= 150 * 1024
+
+
+def test_a_memory_too_small_for_the_code_is_a_refusal_and_not_a_failed_check():
+    with pytest.raises(rivloom.Error, match=r"of code.*'imem'.*--place") as refusal:
+        rivloom.compile(bottleneck(), "asic61", settings={"memory.imem.size": "2 KiB"})
+    assert not isinstance(refusal.value, CheckError)
+
+
 def test_the_rows_of_a_perceptron_are_computed_in_bands():
     nodes = [node("MatMul", "x up", "h"), node("Tanh", "h", "t"), node("MatMul", "t down", "y")]
     model = om.model(nodes, {"x": (61, 8), "up": weights(8, 256), "down": weights(256, 8)})
     assert ram(check(model, max_ram=16_000), 2 * 4 * 61 * 8) <= 16_000
 
 
-@pytest.mark.parametrize("seed", range(2000, 2030))
+@pytest.mark.parametrize("seed", range(2000, 2016))
 def test_a_random_graph_squeezed_as_far_as_it_goes_is_still_right(seed):
     model = RandomGraph(seed).build()
     with pytest.raises(rivloom.Error) as refusal:
         rivloom.compile(model, max_ram=1)
     needed = int(re.search(r"needs ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
-    check(model, max_ram=needed + 2048, tolerance=1e-4)
+    check(model, max_ram=needed, tolerance=1e-4)

@@ -17,7 +17,7 @@ from rivloom.options import Bindings
 from rivloom.output.image import build_image
 from rivloom.output.names import Names
 from rivloom.pipeline import compile_model, graph_passes
-from rivloom.planning import plan_model, require_ram
+from rivloom.planning import Room, plan_model
 from rivloom.progress import task
 from rivloom.targets import Target
 
@@ -67,6 +67,6 @@ def _on_target(model: Model, target: Target, whole: bool) -> Iterator[Obstacle]:
             except Error as error:
                 yield Obstacle("target", str(error), tuple(nodes[kernel.name]))
         if whole:
-            require_ram(planned, 0, target, None)
+            Room(model, target, None).require(planned)
     except Error as error:
         yield Obstacle("target", str(error))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from rivloom.backend.custom import custom_uses
+from rivloom.backend.custom import custom_uses, timing_notices
 from rivloom.backend.generate import Code, generate_code
 from rivloom.backend.machine import MachineFunction, format_machine_function
 from rivloom.backend.selector import Selector
@@ -33,7 +33,7 @@ from rivloom.kernels.lanes import prefers_fixed_point
 from rivloom.kernels.rowwise import has_rowwise_kernel
 from rivloom.loops import ir
 from rivloom.loops.printer import format_module
-from rivloom.planning import Planned, plan_model, port_bytes, require_ram
+from rivloom.planning import Planned, Room, plan_model
 from rivloom.quant.integer_nodes import make_integer_nodes
 from rivloom.quant.ports import port_scales, rounding_steps
 from rivloom.targets import Target
@@ -102,7 +102,7 @@ def compile_model(
         outputs=tuple(map(port, model.output_names, model.graph.outputs)),
         dims=model.dims,
         computed_dims=model.computed_dims,
-        notices=model.notices,
+        notices=(*model.notices, *timing_notices(target)),
         module=module,
         assembly=code.assembly,
         weights=lowered.weights,
@@ -121,22 +121,19 @@ def compile_model(
 def _generate(
     model: Model, layouts: Layouts, selector: Selector, max_ram: int | None, dumps: _Dumps
 ) -> tuple[Planned, Code]:
-    """The stack's size is known only afterwards, so a plan close to the limit may be made twice."""
-    stack_bytes = 0
+    """The sizes of the code and the stack are known only afterwards, so a plan that is close to a
+    limit may have to be made again."""
+    room = Room(model, selector.target, max_ram)
     while True:
-        arena_limit = None if max_ram is None else max_ram - port_bytes(model) - stack_bytes
-        planned = plan_model(model, layouts, selector, arena_limit)
-        require_ram(planned, stack_bytes, selector.target, max_ram)
+        planned = plan_model(model, layouts, selector, room.arena_limit)
+        was_within = room.has_space_for(planned)
         dumps.add_module(planned.module)
         validate_module(planned.module, planned.arena_bytes, len(planned.lowered.weights))
         code = generate_code(planned.module, selector, dumps.add_function)
-        if (
-            arena_limit is None
-            or planned.arena_bytes + code.stack_bytes - stack_bytes <= arena_limit
-        ):
-            require_ram(planned, code.stack_bytes, selector.target, max_ram)
+        room = room.beside(len(code.assembly.code), len(planned.lowered.weights), code.stack_bytes)
+        if room.has_space_for(planned) or not was_within:
+            room.require(planned)
             return planned, code
-        stack_bytes = code.stack_bytes
 
 
 class _Dumps:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from rivloom.backend.plan import lifetimes_of, peak_of, plan_arena
 from rivloom.backend.selector import Selector
+from rivloom.compiled import ALIGNMENT
 from rivloom.errors import Error
 from rivloom.expr import greatest
 from rivloom.graph.ir import Model
@@ -16,8 +17,11 @@ from rivloom.kernels.lowering import Lowered, lower_model
 from rivloom.loops import ir
 from rivloom.loops.verify import verify_function
 from rivloom.targets import Target
+from rivloom.targets.model import Content
 
 _TENSORS_NAMED = 4
+_START_UP_BYTES = 640
+"""At most what the bare-metal image adds: its start-up code, its arguments and their padding."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,6 @@ class Planned:
         ]
         more = f" and {len(largest) - len(named)} more" if len(largest) > len(named) else ""
         return f"At its peak the arena holds {', '.join(named)}{more}." if named else ""
-
-
-def port_bytes(model: Model) -> int:
-    return sum(greatest(value.type.bytes) for value in model.graph.inputs + model.graph.outputs)
 
 
 def plan_model(
@@ -85,20 +85,66 @@ def _plan(model: Model, layouts: Layouts, selector: Selector, frugal: bool) -> P
     return Planned(model, lowered, module, plan.arena_bytes, lifetimes)
 
 
-def require_ram(planned: Planned, stack_bytes: int, target: Target, max_ram: int | None) -> None:
-    """Refuses a model whose data fits neither `max_ram` nor the target's memory."""
-    ports, home = port_bytes(planned.model), target.home_of("data")
-    needed, size = planned.arena_bytes + stack_bytes + ports, target.memory[home].size
-    if max_ram is not None and needed > max_ram:
-        limit = f"--max-ram allows {max_ram:,}"
-        way_out = "That is the least that was found: raise the limit, or use a smaller model."
-    elif needed > size:
-        limit = f"memory {home!r} of {target.name} has {size:,}"
-        way_out = f"Trade cycles for memory with --max-ram, or --set memory.{home}.size."
-    else:
-        return
-    stack = f", {stack_bytes:,} of stack" if stack_bytes else ""
-    raise Error(
-        f"the model needs {needed:,} bytes of RAM, and {limit}: {planned.arena_bytes:,} of "
-        f"arena{stack} and {ports:,} of inputs and outputs. {planned.describe_peak()} {way_out}"
-    )
+@dataclass(frozen=True)
+class Room:
+    """What the target's memories and `--max-ram` allow, given all but the arena."""
+
+    model: Model
+    target: Target
+    max_ram: int | None
+    code_bytes: int = 0
+    weight_bytes: int = 0
+    stack_bytes: int = 0
+
+    def beside(self, code_bytes: int, weight_bytes: int, stack_bytes: int) -> Room:
+        return Room(self.model, self.target, self.max_ram, code_bytes, weight_bytes, stack_bytes)
+
+    @property
+    def _ports(self) -> list[int]:
+        graph = self.model.graph
+        return [greatest(value.type.bytes) for value in graph.inputs + graph.outputs]
+
+    def _needs(self, memory: str, arena_bytes: int) -> dict[str, int]:
+        needs: list[tuple[Content, str, int]] = [
+            ("code", "code", self.code_bytes),
+            ("weights", "weights", self.weight_bytes),
+            ("data", "arena", arena_bytes),
+            ("data", "stack", self.stack_bytes),
+            ("data", "inputs and outputs", sum(self._ports)),
+        ]
+        return {what: n for held, what, n in needs if n and self.target.home_of(held) == memory}
+
+    @property
+    def arena_limit(self) -> int | None:
+        """Only `--max-ram` asks for cycles to be traded. The data's memory may then be tighter."""
+        if self.max_ram is None:
+            return None
+        home = self.target.home_of("data")
+        padding = _START_UP_BYTES + ALIGNMENT * len(self._ports)
+        free = self.target.memory[home].size - sum(self._needs(home, 0).values()) - padding
+        return min(free, self.max_ram - self.stack_bytes - sum(self._ports))
+
+    def has_space_for(self, planned: Planned) -> bool:
+        return self.arena_limit is None or planned.arena_bytes <= self.arena_limit
+
+    def require(self, planned: Planned) -> None:
+        """Refuses a model that does not fit, with what it needs and the way out."""
+        home, peak = self.target.home_of("data"), planned.describe_peak()
+        ram = self._needs(home, planned.arena_bytes)
+        ram = {what: n for what, n in ram.items() if what not in ("code", "weights")}
+        if self.max_ram is not None and sum(ram.values()) > self.max_ram:
+            way_out = "That is the least that was found: raise the limit, or use a smaller model."
+            raise _too_large(ram, f"--max-ram allows {self.max_ram:,}", f"{peak} {way_out}")
+        for name, span in self.target.address_map.items():
+            needs = self._needs(name, planned.arena_bytes)
+            if sum(needs.values()) > len(span):
+                way_out = f"Move something with --place, or --set memory.{name}.size."
+                if name == home and self.max_ram is None:
+                    way_out += " --max-ram trades cycles for memory."
+                limit = f"memory {name!r} of {self.target.name} has {len(span):,}"
+                raise _too_large(needs, limit, f"{peak} {way_out}" if name == home else way_out)
+
+
+def _too_large(needs: dict[str, int], limit: str, advice: str) -> Error:
+    parts = ", ".join(f"{size:,} of {what}" for what, size in needs.items())
+    return Error(f"the model needs {sum(needs.values()):,} bytes ({parts}), and {limit}. {advice}")

@@ -6,11 +6,12 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
+import networks
 import rivloom
 from rivloom.targets import load_target
 from support import onnx_models as om
 from support import tools
-from support.compiling import check
+from support.compiling import check, layers
 from support.onnx_models import Input, node, single, weights
 
 DEMO = str(files("rivloom.demo") / "fashion.onnx")
@@ -64,6 +65,8 @@ def test_the_output_folder_stands_alone_and_clang_assembles_its_custom_instructi
     [
         ("X", "rd = min(rs1 ^ rs2, 77)", "alu", r"no scalar code .* min\(rs1 \^ rs2, 77\) in i32"),
         ("X", "rd = max(rs1 + rs2, 0)", "div", "other instructions were as fast or faster"),
+        ("F[f32]", "rd = rs1 * rs2 + rs1", "fma", r"write fma"),
+        ("F[f32]", "rd = rs1 if rs1 > rs2 else rs2", "fma", r"as max\(a, b\)"),
         ("X", "rd = rs1; store(rs1, rs2)", "alu", "one expression"),
     ],
 )
@@ -104,11 +107,42 @@ def test_llvm_finds_only_the_61_instructions_in_an_asic61_image(model, tmp_path)
     program = rivloom.compile(model, "asic61")
     assert program.verify().ok
     program.save(tmp_path)
-    flags = "--disassemble", "--no-show-raw-insn", "-M", "no-aliases", "--mattr=+m,+f,+zve32f"
-    text = tools.run(tools.llvm("llvm-objdump"), *flags, tmp_path / "model.elf").decode()
-    found = set(re.findall(r"^ *[0-9a-f]+:\s+(\S+)", text, re.M))
+    tools.llvm("llvm-objdump")
+    found = networks.mnemonics_in(tmp_path / "model.elf")
     assert len(found) > 20
     assert found <= listed
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(single(op, (4, 50)) for op in ("LogSoftmax", "Softplus", "IsNaN", "Floor")),
+        *(single(op, (50,), (50,)) for op in ("Equal", "GreaterOrEqual", "Pow")),
+        *(single("Cast", Input((50,), dtype), to=1) for dtype in (np.int8, np.uint8, np.int64)),
+        *(single("Cast", (50,), to=to) for to in (3, 6)),
+        single("ArgMax", (1, 50), axis=1),
+    ],
+    ids=lambda model: model.graph.node[0].op_type,
+)
+def test_asic61_does_the_everyday_operators_and_conversions(model):
+    program = check(model, target="asic61")
+    if model.graph.node[0].op_type != "ArgMax":
+        assert all("lanes" in schedule for schedule in layers(program, "schedule"))
+
+
+def test_a_vector_instruction_with_a_scalar_timing_gets_a_notice(tmp_path):
+    (tmp_path / "v.isa").write_text(
+        (tools.ROOT / "examples/custom_vector/add_relu.isa")
+        .read_text()
+        .replace('"vfaddrelu"', '"alu"')
+    )
+    program = rivloom.compile(add_relu(np.float32), settings={"descriptions": [tmp_path / "v.isa"]})
+    assert "has no pipe" in program.report["notices"][0]
+
+
+@pytest.mark.parametrize("march", ["rv64i2p1_m2p0_f2p2_zicsr2p0", "rv64gcv_zicntr_zba_zbs"])
+def test_an_isa_string_may_be_written_as_for_gcc(march):
+    check(add_relu(np.float32), march=march)
 
 
 def without(pattern):
@@ -125,6 +159,7 @@ def without(pattern):
         r"v.*\.v[fxi]m?|vsetivli",
         r"vmv\dr\.v|vl\dre\d+\.v|vs\dr\.v|vm.*\.mm|vmfg[te]\.vf",
         r"v?ori?(\..*)?|remu?w?|srli?w?|sltiu?|bgeu?|minu?|maxu?|sh\dadd|andi|xori",
+        r"bne|beq",
     ],
 )
 def test_what_a_target_lacks_is_done_with_what_it_has(missing):
@@ -133,5 +168,5 @@ def test_what_a_target_lacks_is_done_with_what_it_has(missing):
 
 
 def test_what_cannot_be_done_is_refused_with_the_layer_and_the_operation():
-    with pytest.raises(rivloom.Error, match=r"layer 'it': .* sqrt of f32.*fsqrt\.s"):
+    with pytest.raises(rivloom.Error, match=r"layer 'it': .* sqrt of f32.*vfsqrt\.v"):
         rivloom.compile(single("Sqrt", (9,)), settings=without(r"v?fsqrt\..*"))

@@ -203,7 +203,7 @@ def test_a_cost_does_not_depend_on_what_was_asked_before():
 
 
 def test_a_subscript_that_the_target_cannot_compute_has_no_finite_cost():
-    table, indices = ir.Buffer("table", F32, 9), ir.Buffer("indices", integer(64), 9)
+    table, indices = ir.Buffer("table", F32, 9), ir.Buffer("indices", F64, 9)
     value = table[cast(indices[0], INDEX) + LANE]
     assert Selector(target_for("rv64gcv")).cost(value, SIDE) < inf
     assert Selector(target_for("rv32imf_zve32f")).cost(value, SIDE) == inf

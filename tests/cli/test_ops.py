@@ -84,7 +84,7 @@ def test_all_that_a_target_lacks_is_listed(ops):
 
 def test_a_memory_that_is_too_small_is_an_obstacle(ops):
     status, out = ops(om.single("Relu", (1000, 1000)), "-t", "mcu-scalar")
-    assert status == 1 and "bytes of RAM" in out
+    assert status == 1 and "of mcu-scalar has 524,288" in out
 
 
 def test_a_tflite_model_is_surveyed_too(ops, tmp_path):

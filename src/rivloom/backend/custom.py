@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 from rivloom.backend.patterns import patterns_of
 from rivloom.backend.selector import Selector
 from rivloom.compiled import CustomUse
+from rivloom.expr import Expr, walk
 from rivloom.isa.assembler import Assembly, Line
 from rivloom.isa.instruction import Instruction
 from rivloom.isa.instruction_set import ELEMENT_WIDTHS
+from rivloom.targets import Target
 
 
 def custom_uses(selector: Selector, assembly: Assembly) -> tuple[CustomUse, ...]:
@@ -33,9 +36,34 @@ def _why_unused(instruction: Instruction, selector: Selector) -> str:
         p for group in patterns_of(isa).values() for p in group if p.instruction is instruction
     ]
     if not patterns:
-        return "only an instruction whose behaviour is one expression of its operands is selected"
+        return (
+            "only a 32-bit instruction whose behaviour is one expression of its own operands, "
+            "without segments or state, is selected"
+        )
     if instruction in selector.matched:
         return "where its behaviour matched, other instructions were as fast or faster"
     types = ", ".join(dict.fromkeys(pattern.tree.dtype.name for pattern in patterns))
-    where = "vector" if instruction.is_vector else "scalar"
-    return f"no {where} code of the model computes {patterns[0].tree} in {types}"
+    where, tree = "vector" if instruction.is_vector else "scalar", patterns[-1].tree
+    return f"no {where} code of the model computes {tree} in {types}{_advice(tree, isa.xlen)}"
+
+
+def _advice(tree: Expr, xlen: int) -> str:
+    """On spellings that mean something a little different from what models compute."""
+    for part in walk(tree):
+        if part.op == "add" and part.dtype.is_float and any(arg.op == "mul" for arg in part.args):
+            return ". Kernels round a product and its sum once: write fma(a, b, c)"
+        if part.op == "select" and set(part.args[0].args) == set(part.args[1:]):
+            return ". Write a choice of the greater or the lesser as max(a, b) or min(a, b)"
+    if tree.dtype.is_integer and tree.dtype.bits == xlen == 64 and not tree.varying:
+        return ". For 32-bit tensors, give its operands the type X[i32]"
+    return ""
+
+
+def timing_notices(target: Target) -> Iterator[str]:
+    """Warns of timings that no hardware could have."""
+    for each in target.instruction_set.instructions.values():
+        if each.is_custom and each.is_vector and target.core.units[each.unit].pipe is None:
+            yield (
+                f"{each} has the unit {each.unit!r}, which has no pipe, so whole vectors take no "
+                "time. Give it a vector unit's timing before you trust the cycles."
+            )

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from functools import reduce
 from operator import xor
 
-from rivloom.expr import Expr, binary, bitcast, cast, fma
-from rivloom.expr.dtypes import integer
+from rivloom.backend.soft_floats import binary_on_bits
+from rivloom.expr import Expr, binary, bitcast, cast, fma, rint, select, unary
+from rivloom.expr.dtypes import F32, I32, integer
 
 
 def _by_other_arithmetic(value: Expr) -> Expr | None:
@@ -44,6 +45,23 @@ def _sign_by_bits(value: Expr) -> Expr | None:
     return bitcast(reduce(xor, signs, bits[0] & magnitude), value.dtype)
 
 
+def _compare_by_bits(value: Expr) -> Expr | None:
+    is_comparison = value.op in ("eq", "ne", "lt", "le", "min", "max")
+    if not is_comparison or value.args[0].dtype is not F32 or value.varying:
+        return None
+    result = binary_on_bits(value.op, *(bitcast(arg, I32) for arg in value.args))
+    return bitcast(result, F32) if value.dtype is F32 else result
+
+
+def _truncate_by_rounding(value: Expr) -> Expr | None:
+    """Rounds to nearest, and steps back where that went away from zero."""
+    if value.op != "cast" or value.dtype is not I32 or value.args[0].dtype is not F32:
+        return None
+    (number,), nearest = value.args, rint(value.args[0], I32)
+    overshot = unary("abs", number) < unary("abs", cast(nearest, F32))
+    return select(overshot, select(nearest < 0, nearest + 1, nearest - 1), nearest)
+
+
 def _integer_identity(value: Expr) -> Expr | None:
     if len(value.args) != 2 or not (dtype := value.args[0].dtype).is_integer:
         return None
@@ -69,8 +87,10 @@ def _integer_identity(value: Expr) -> Expr | None:
 
 
 IDENTITIES: tuple[Callable[[Expr], Expr | None], ...] = (
+    _truncate_by_rounding,
     _mirror_extremum,
     _by_other_arithmetic,
+    _compare_by_bits,
     _sign_by_bits,
     _integer_identity,
 )

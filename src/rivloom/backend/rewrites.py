@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 from rivloom.expr import (
-    TRUE,
     DType,
     Expr,
     binary,
@@ -101,10 +101,12 @@ def _narrow_vector(value: Expr, site: Site) -> Expr | None:
         return None
     if source.bits > 2 * value.dtype.bits:
         return cast(cast(value.args[0], integer(source.bits // 2)), value.dtype)
-    zero = const(0, source)
-    is_shifted = value.args[0].op == "shr" and value.args[0].args[1] is zero
+    signed = integer(source.bits)
+    operand = cast(value.args[0], signed)
+    zero = const(0, signed)
+    is_shifted = operand.op == "shr" and operand.args[1] is zero
     if source.bits == 2 * value.dtype.bits and not is_shifted:
-        return cast(node("shr", source, (value.args[0], zero)), value.dtype)
+        return cast(node("shr", signed, (operand, zero)), value.dtype)
     return None
 
 
@@ -224,9 +226,19 @@ def _choose_by_parts(value: Expr, site: Site) -> Expr | None:
         return select(condition.args[0], select(condition.args[1], chosen, other), other)
     if condition.op == "or":
         return select(condition.args[0], chosen, select(condition.args[1], chosen, other))
-    opposite = condition.args[0] if condition.op == "xor" else ~condition
-    is_simpler = condition.args[-1:] == (TRUE,) if condition.op == "xor" else opposite.op != "xor"
-    return select(opposite, other, chosen) if is_simpler else None
+    if condition.op == "xor":
+        first, second = condition.args
+        return select(first, select(second, other, chosen), select(second, chosen, other))
+    if condition.op in ("eq", "le") and _operand_type(condition).is_float:
+        left, right = condition.args
+        at_most = _is_number(left) & _is_number(right) & ~(right < left)
+        return select(at_most & ~(left < right) if condition.op == "eq" else at_most, chosen, other)
+    return None if (opposite := ~condition).op == "xor" else select(opposite, other, chosen)
+
+
+def _is_number(value: Expr) -> Expr:
+    bits = integer(value.dtype.bits)
+    return bitcast(value, bits) & bits.limits[1] < bitcast(const(inf, value.dtype), bits) + 1
 
 
 def _spread_boolean(value: Expr, site: Site) -> Expr | None:

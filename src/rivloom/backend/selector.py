@@ -322,8 +322,9 @@ class Selector:
 
     def _rewrite(self, value: Expr, goal: Goal, lanes: int) -> Choice:
         if goal is Goal.BRANCH:
-            tested = node("ne", BOOL, (retype(value, self.word), const(0, self.word)))
-            candidates = [tested] if value.op != "ne" or value.args[0].op != "retype" else []
+            truth, zero = retype(value, self.word), const(0, self.word)
+            tests = [node("ne", BOOL, (truth, zero)), node("lt", BOOL, (zero, truth))]
+            candidates = [] if any(arg.op == "retype" for arg in value.args) else tests
         elif goal is Goal.V or goal is home_of(value) or value.op == "select":
             site = Site(self.word, goal is Goal.V)
             candidates = [new for rewrite in REWRITES if (new := rewrite(value, site)) is not None]
@@ -345,14 +346,20 @@ class Selector:
         parts = list(walk(value))
         addresses = {part.args[0] for part in parts if part.op in ("load", "store")}
         subscripts = {part for part in walk(*addresses) if part.varying}
+        # A choice can often do without the mask of its condition.
+        chosen = (p for p in parts if p.op == "select" and self.choose(p, Goal.V, lanes).cost < inf)
+        conditions = set(walk(*chosen))
         for part in parts:
             goal = Goal.EFFECT if part.op in ("store", "call") else home_of(part)
-            if part.args and part not in subscripts and self.choose(part, goal, lanes).cost == inf:
+            is_blamed = part.args and part not in subscripts and part not in conditions
+            if is_blamed and self.choose(part, goal, lanes).cost == inf:
                 operands = dict.fromkeys(each.dtype.name for each in (part.args[-1], part))
                 types = part.dtype.name if part.op == "load" else " to ".join(operands)
                 return f"the target has no instruction for {part.op} of {types}" + (
                     f", such as {example}" if (example := self._lacking(part, goal)) else ""
                 )
+        if value.dtype is BOOL:
+            return "the target has no branch on a condition, such as bne"
         return f"the target has no registers for {value.dtype}"
 
     def _lacking(self, value: Expr, goal: Goal) -> str | None:

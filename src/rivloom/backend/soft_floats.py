@@ -190,11 +190,12 @@ def _translate(value: Expr, args: tuple[Expr, ...]) -> Expr:
         case "fma":
             return _add(_Float(_multiply(floats[0], floats[1])), floats[2])
         case _ if len(floats) == 2 and op != "fold":
-            return _binary(op, *floats)
+            return binary_on_bits(op, *args)
     raise MissingInstructionError(f"the target has no instruction for {op} of {source}")
 
 
-def _binary(op: str, a: _Float, b: _Float) -> Expr:
+def binary_on_bits(op: str, left: Expr, right: Expr) -> Expr:
+    a, b = _Float(left), _Float(right)
     ordered, zeros = ~(a.is_nan | b.is_nan), a.is_zero & b.is_zero
     match op:
         case "add" | "sub":

@@ -136,7 +136,7 @@ def show_sizes(report: Json) -> None:
     facts += [
         (
             use["mnemonic"],
-            f"used {use['count']} times" if use["count"] else f"unused: {use['reason']}",
+            f"used in {use['count']} places" if use["count"] else f"unused: {use['reason']}",
         )
         for use in report["custom_instructions"]
     ]

@@ -14,7 +14,13 @@ from rivloom.isa.description import Description, built_in_description
 from rivloom.isa.elaborate import operand_types
 from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
 
-_ISA_STRING = re.compile(r"rv(32|64)([ig][a-wy]*)((?:_?[xz][a-z0-9]+)(?:_[xz][a-z0-9]+)*)?")
+_ISA_STRING = re.compile(r"rv(32|64)([ig](?:_?[a-wy])*)((?:_?[xz][a-z0-9]+)(?:_[xz][a-z0-9]+)*)?")
+_VERSION = re.compile(r"\d+p\d+")
+_PASSED_OVER = re.compile(
+    r"z(icntr|ihpm|icond|icbo[mz]|ihint\w+|icc\w+|ic64b|a64rs|awrs|imop|cmop|cb|fa|b[cs]|bk[bcx]"
+    r"|k[nrst]\w*|vb[bc]|vk\w+)"
+)
+"""Standard extensions that a chip may have, and that nothing here describes or needs."""
 _VECTOR_FLOATS = {F16: "zvfh", BF16: "zvfbfmin", F32: "zve32f", F64: "zve64d"}
 _VECTOR_LENGTHS = {f"zvl{1 << power}b": 1 << power for power in range(5, 17)}
 _SELECTORS = 0x707F
@@ -112,12 +118,13 @@ def instruction_set(
 ) -> InstructionSet:
     """The instructions named by a string such as `rv64gcv_zba`, and by `more` extensions."""
     description = description or built_in_description()
-    parsed = _ISA_STRING.fullmatch(isa.lower())
+    parsed = _ISA_STRING.fullmatch(_VERSION.sub("", isa.lower()))
     if parsed is None:
         raise Error(f"{isa!r} is not an ISA string such as rv32imf or rv64gcv_zba")
-    pending = [*parsed[2], *filter(None, (parsed[3] or "").split("_")), *more]
+    pending = [*parsed[2].replace("_", ""), *filter(None, (parsed[3] or "").split("_")), *more]
     lengths = [_VECTOR_LENGTHS[name] for name in pending if name in _VECTOR_LENGTHS]
     pending = [name for name in pending if name not in _VECTOR_LENGTHS]
+    pending = [n for n in pending if n in description.extensions or not _PASSED_OVER.fullmatch(n)]
     extensions: set[str] = set()
     while pending:
         if (name := pending.pop()) not in description.extensions:

@@ -117,7 +117,10 @@ def emit_nest(builder: KernelBuilder, nest: Nest) -> str:
     """Gives a description of the schedule."""
     nest = _join_axes(_order_axes(_split_axes(nest)))
     schedules = [Schedule(), *_vector_schedules(builder, nest)]
-    schedule = min(schedules, key=lambda each: _estimate(builder, nest, each))
+    estimates = {schedule: _estimate(builder, nest, schedule) for schedule in schedules}
+    # If none is possible, the refusal should say what the vector unit lacks, where there is one.
+    hopeless = min(estimates.values()) == inf
+    schedule = schedules[:2][-1] if hopeless else min(schedules, key=estimates.__getitem__)
     with _open(builder, nest.axes, schedule) as point:
         nest = nest.substituted(point)
         value = nest.value

@@ -32,7 +32,7 @@ _SECTIONS: dict[str, tuple[Holding, str]] = {
     ".bss": ("data", "inputs, outputs and arena"),
 }
 
-# Every mnemonic here counts against a chip with few instructions. These are lui, addi, slli,
+# Every mnemonic here counts against a chip with few instructions. These are lui, addi, add,
 # csrrw, jalr and sw.
 _CALL_AND_HALT = """
     li sp, {stack_top}
@@ -45,7 +45,7 @@ _CALL_AND_HALT = """
     li a5, {dims}
     li t0, {run}
     jalr ra, 0(t0)
-    slli a0, a0, 1      # HTIF's exit command is the status, shifted over a set bit
+    add a0, a0, a0      # HTIF's exit command is the status, shifted over a set bit
     addi a0, a0, 1
     sw a0, 0(s0)
     sw zero, 4(s0)
@@ -167,6 +167,8 @@ def _require_room(
 def _start_up(isa: InstructionSet, names: Names, addresses: Mapping[str, int]) -> Assembly:
     text = ""
     if mstatus := units_to_enable(isa):
+        if "csrrw" not in isa.instructions:
+            raise Error("the target has no csrrw, with which start-up code turns its units on")
         text += f"li t0, {mstatus}; csrrw zero, mstatus, t0\n"
     if isa.flen:
         text += "csrrw zero, fcsr, zero\n"  # reset leaves the rounding mode unspecified

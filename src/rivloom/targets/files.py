@@ -18,7 +18,7 @@ DEFAULT_TARGET = "spacemit-k1"
 _FOLDER = Path(__file__).parent / "builtin"
 _TIMINGS = _FOLDER / "_x60.toml"
 _TEXT_FIELDS = ("name", "summary")
-Content = dict[str, Any]
+Document = dict[str, Any]
 
 
 def built_in_targets() -> list[str]:
@@ -61,7 +61,7 @@ def descriptions_and_units(
     return dict(target.descriptions), set(target.core.units)
 
 
-def _with_settings(content: Content, settings: Mapping[str, object]) -> Content:
+def _with_settings(content: Document, settings: Mapping[str, object]) -> Document:
     for key, value in settings.items():
         override: Any = value if key in _TEXT_FIELDS else _from_text(value)
         for part in reversed(key.split(".")):
@@ -70,7 +70,7 @@ def _with_settings(content: Content, settings: Mapping[str, object]) -> Content:
     return content
 
 
-def _validated(content: Content, source: str | Path) -> Target:
+def _validated(content: Document, source: str | Path) -> Target:
     try:
         return Target.model_validate(content)
     except ValidationError as error:
@@ -101,7 +101,7 @@ def _locate(source: str | Path, beside: Path) -> Path:
     raise Error(f"{source} is neither a built-in target nor a target file. {hint}")
 
 
-def _read(path: Path, extending: tuple[Path, ...]) -> Content:
+def _read(path: Path, extending: tuple[Path, ...]) -> Document:
     if path.resolve() in extending:
         raise Error(f"{path} extends itself")
     try:
@@ -117,7 +117,7 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Content:
     return _merged(_read(base, (*extending, path.resolve())), content)
 
 
-def _with_descriptions(content: Content, beside: Path) -> Content:
+def _with_descriptions(content: Document, beside: Path) -> Document:
     """`descriptions` may list files. Their text takes their place, so the target stands alone."""
     files = content.get("descriptions")
     if not isinstance(files, list | tuple | str | Path):
@@ -140,7 +140,7 @@ def read_descriptions(names: Sequence[str | Path], beside: Path) -> dict[str, st
     return texts
 
 
-def _with_default_timings(content: Content) -> Content:
+def _with_default_timings(content: Document) -> Document:
     """A file may be older than some units. They take the timings that the built-in targets have."""
     match content:
         case {"core": {"units": dict(units)} as core}:
@@ -149,7 +149,7 @@ def _with_default_timings(content: Content) -> Content:
     return content
 
 
-def _merged(base: Content, override: Content) -> Content:
+def _merged(base: Document, override: Document) -> Document:
     """Tables merge key by key, and `false` removes a table or a list."""
     result = dict(base)
     for key, value in override.items():

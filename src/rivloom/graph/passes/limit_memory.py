@@ -83,7 +83,7 @@ class _Lives:
             return
         result = self._nodes[last].output
         for axis in range(result.rank):
-            for count in _BAND_COUNTS:
+            for count in sorted({*_BAND_COUNTS, min(greatest(result.shape[axis]), 32)} - {0, 1}):
                 if bands := cut(result, axis, count):
                     yield from self._banded(earliest, last, tuple(bands))
 
