@@ -110,34 +110,38 @@ class Epilogue:
             one = self._builder.selector.cost(contraction.epilogue, into=contraction.place)
             self.cycles = 2 * lanes.count * one
         short = self._in_lanes and len(vector_values(value)) <= _LONGEST_UNROLLED_EPILOGUE
-        self._temporaries = lanes.temporaries(value) if short else lanes.capacity
+        self._needed = lanes.temporaries(value) if self._in_lanes else lanes.capacity
+        self._temporaries = self._needed if short else lanes.capacity
 
     def emit(self, totals: Sequence[Expr], point: Point, length: Dim) -> None:
         """`point` is the output's position for the first row and the first lane."""
         builder, count = self._builder, self._lanes.count
         if (spare := self._lanes.capacity - len(totals) - self._temporaries) >= 0:
-            self._unrolled(totals, point, spare)
+            value = self._sharing_loads(point, len(totals), spare)
+            for row, total in enumerate(totals):
+                self._finish(value, total, point, row, LANE)
             return
         tile = builder.scratch("tile", self._lanes.dtype, self._lanes.capacity * count)
         for row, total in enumerate(totals):
             builder.assign(tile[row * count + LANE], total)
+        # Two groups stay free, for a row of the tile and for what the estimate misses.
+        spare = self._lanes.capacity - self._needed - 2 if self._lanes.in_vectors else -1
+        value = self._sharing_loads(point, len(totals), spare)
         with builder.loop("row", len(totals)) as at, ExitStack() as stack:
             lane = LANE if self._in_lanes else stack.enter_context(builder.loop("lane", length))
-            self._finish(self._contraction.epilogue, tile[at * count + lane], point, at, lane)
+            self._finish(value, tile[at * count + lane], point, at, lane)
 
-    def _unrolled(self, totals: Sequence[Expr], point: Point, spare: int) -> None:
+    def _sharing_loads(self, point: Point, rows: int, spare: int) -> Expr:
         """Loads that are the same for every row, such as a bias, are done once if there is room."""
         contraction, shared = self._contraction, dict[Expr, Expr]()
         for found in loads_in(contraction.epilogue):
-            is_common = len(totals) > 1 and contraction.width.variable not in found.variables
+            is_common = rows > 1 and contraction.width.variable not in found.variables
             if is_common and found.dtype is not BOOL:  # a mask is cheaper to make than to keep
                 element = self._at(found, point, 0, LANE)
                 spare -= ceil(found.dtype.bits / self._lanes.dtype.bits) if element.varying else 0
                 if spare >= 0:
                     shared[found] = self._builder.let("shared", element)
-        value = replace_loads(contraction.epilogue, lambda found: shared.get(found, found))
-        for row, total in enumerate(totals):
-            self._finish(value, total, point, row, LANE)
+        return replace_loads(contraction.epilogue, lambda found: shared.get(found, found))
 
     def _finish(self, value: Expr, total: Expr, point: Point, row: Dim, lane: Expr) -> None:
         value = substitute(self._at(value, point, row, lane), {self._result: total})
