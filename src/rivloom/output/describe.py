@@ -43,7 +43,7 @@ def describe(
         ),
         outputs=tuple(
             report.Port(
-                *_tensor(port, symbols), step=compiled.steps.get(port.name, 0), **_meaning(port)
+                *_tensor(port, symbols), step=compiled.steps.get(port.name, 0.0), **_meaning(port)
             )
             for port in compiled.outputs
         ),
@@ -102,7 +102,7 @@ def _layer(
             _formulas(result.strides, symbols),
             result.output,
             result.offset,
-            step=compiled.steps.get(result.tensor, 0),
+            step=compiled.steps.get(result.tensor, 0.0),
         ),
         calls=tuple(_call(call, names, symbols) for call in layer.calls),
     )

@@ -81,7 +81,7 @@ class Tensor:
     name: str
     type: str
     shape: tuple[Formula, ...]
-    step: float = field(default=0, kw_only=True)
+    step: float = field(default=0.0, kw_only=True)
     """One quantization step, if the model leaves this tensor's rounding open. Otherwise 0."""
 
     def __post_init__(self) -> None:

@@ -36,7 +36,7 @@ def rounding_steps(model: Model) -> dict[str, float]:
     steps: dict[Value, float] = {}
     for node in model.graph.nodes:
         if isinstance(node.op, Quantize) and node.output.dtype.is_integer:
-            steps[node.output] = 1
+            steps[node.output] = 1.0
         elif isinstance(node.op, View | Concat) and not steps.keys().isdisjoint(node.inputs):
             steps[node.output] = max(steps.get(value, 0) for value in node.inputs)
         elif isinstance(node.op, Dequantize) and node.inputs[0] in steps:
