@@ -15,7 +15,7 @@ from rivloom.frontends.onnx.reference import run_onnxruntime
 from rivloom.frontends.onnx.survey import survey_model
 from rivloom.frontends.survey import Survey
 from rivloom.frontends.tflite.reference import run_litert
-from rivloom.frontends.tflite_survey import survey_tflite
+from rivloom.frontends.tflite.survey import survey_tflite
 from rivloom.graph.ir import Model
 from rivloom.options import Bindings
 
