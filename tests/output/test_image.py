@@ -62,7 +62,8 @@ def test_the_report_counts_the_mnemonics_that_llvm_finds(settings, tmp_path):
     start_up = [name for name, _ in disassembly(tmp_path / "model.elf", ".text.start")]
     found = start_up + [name for name, _ in disassembly(tmp_path / "model.elf", ".text.model")]
     assert program.report["mnemonics"] == {name: found.count(name) for name in found}
-    assert set(start_up) <= {"lui", "addi", "slli", "csrrw", "jalr", "sw"}
+    for_wide_addresses = set() if settings else {"slli"}
+    assert set(start_up) == {"lui", "addi", "add", "csrrw", "jalr", "sw"} | for_wide_addresses
 
 
 def test_start_up_turns_on_the_float_and_vector_units_first(tmp_path):

@@ -33,7 +33,7 @@ _SECTIONS: dict[str, tuple[Holding, str]] = {
 }
 
 # Every mnemonic here counts against a chip with few instructions. These are lui, addi, add,
-# csrrw, jalr and sw.
+# csrrw, jalr and sw, and on RV64 slli for addresses.
 _CALL_AND_HALT = """
     li sp, {stack_top}
     li s0, {tohost}
