@@ -130,7 +130,12 @@ def _generate(
         dumps.add_module(planned.module)
         validate_module(planned.module, planned.arena_bytes, len(planned.lowered.weights))
         code = generate_code(planned.module, selector, dumps.add_function)
-        room = room.beside(len(code.assembly.code), len(planned.lowered.weights), code.stack_bytes)
+        room = replace(
+            room,
+            code_bytes=len(code.assembly.code),
+            weight_bytes=len(planned.lowered.weights),
+            stack_bytes=code.stack_bytes,
+        )
         if room.has_space_for(planned) or not was_within:
             room.require(planned)
             return planned, code

@@ -96,9 +96,6 @@ class Room:
     weight_bytes: int = 0
     stack_bytes: int = 0
 
-    def beside(self, code_bytes: int, weight_bytes: int, stack_bytes: int) -> Room:
-        return Room(self.model, self.target, self.max_ram, code_bytes, weight_bytes, stack_bytes)
-
     @property
     def _ports(self) -> list[int]:
         graph = self.model.graph

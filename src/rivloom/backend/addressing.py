@@ -7,13 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rivloom.backend.emitter import MUTABLE, Emitter
-from rivloom.backend.machine import Block, Register
+from rivloom.backend.machine import IMMEDIATES, Block, Register
 from rivloom.backend.words import WordLowering
 from rivloom.expr import Expr, as_index, linear_in, substitute, var
 from rivloom.expr.index import terms_of
 from rivloom.loops.ir import Buffer
-
-_REACH = range(-2048, 2048)
 
 
 @dataclass(frozen=True)
@@ -68,15 +66,15 @@ class Addressing(WordLowering):
         varying_part = address - constant
         found = self._induction(address, within_reach=with_offset)
         base, distance = found or (self.index(varying_part), constant)
-        if with_offset and distance in _REACH:
+        if with_offset and distance in IMMEDIATES:
             return base, distance
-        if distance in _REACH or self.depth(address) == MUTABLE:
+        if distance in IMMEDIATES or self.depth(address) == MUTABLE:
             return base + distance, 0
         # Far from its base, an address goes on from the one before it, so that a row of accesses
         # needs one constant and not one each.
         key = self._emitter.scopes[-1].block, varying_part
         previous, reached = self._recent.get(key, (base, constant - distance))
-        if not (with_offset and constant - reached in _REACH):
+        if not (with_offset and constant - reached in IMMEDIATES):
             previous, reached = previous + (constant - reached), constant
             self._recent[key] = previous, reached
         return previous, constant - reached
@@ -96,7 +94,7 @@ class Addressing(WordLowering):
         nearest = min(existing, key=lambda each: abs(constant - each.constant), default=None)
         if nearest is not None:
             distance = constant - nearest.constant
-            if distance in _REACH or not (within_reach and loop.is_innermost):
+            if distance in IMMEDIATES or not (within_reach and loop.is_innermost):
                 return nearest.variable, distance
         linear = linear_in(index, loop.variable)
         if linear is None or max(map(self.depth, linear)) >= level:

@@ -6,6 +6,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rivloom.backend.machine import (
+    IMMEDIATES,
     RA,
     SP,
     ZERO,
@@ -21,8 +22,6 @@ from rivloom.targets import Target
 
 STACK = "stack"
 """The buffer of every spill."""
-
-_IMMEDIATES = range(-2048, 2048)
 
 
 class Idioms:
@@ -44,7 +43,7 @@ class Idioms:
     def add(
         self, result: Register, base: Register, value: int, scratch: Register
     ) -> list[Operation]:
-        if value in _IMMEDIATES:
+        if value in IMMEDIATES:
             return [self.op("addi", result, base, value)]
         return [*self.constant(scratch, value), self.op("add", result, base, scratch)]
 
@@ -93,7 +92,7 @@ class Idioms:
     ) -> list[Operation]:
         """Save or restore all of a register. `scratch` holds the address if need be."""
         setup, base = [], SP
-        if offset not in _IMMEDIATES or (offset and register.file == "v"):
+        if offset not in IMMEDIATES or (offset and register.file == "v"):
             setup, base, offset = self.add(scratch, SP, offset, scratch), scratch, 0
         if register.file == "v":
             mnemonic = f"vs{register.size}r.v" if store else f"vl{register.size}re8.v"

@@ -14,6 +14,9 @@ from rivloom.isa.instruction import REGISTER_KINDS, Instruction, Kind
 from rivloom.isa.registers import REGISTER_NAMES, REGISTER_NUMBERS, VType
 from rivloom.isa.syntax import FILES, format_instruction
 
+IMMEDIATES = range(-2048, 2048)
+"""What `addi` can add, and how far a scalar load or store reaches from its base."""
+
 
 @dataclass(eq=False)
 class Register:
