@@ -2,9 +2,10 @@
 
     python benchmarks/networks.py FOLDER [NAME...] [--target NAME] [--set KEY=VALUE]
 
-FOLDER holds the ONNX files that `export_models.py` writes. Cycles are simulated; seconds are
-measured on this machine. The status is 1 if a result is wrong, a share of the peak too low, an
-arena over 10% larger than its tensors, or an inner loop over 15% from llvm-mca.
+FOLDER holds the ONNX files that `export_models.py` writes, and a NAME is one of them without its
+suffix; the default is all. Cycles are simulated; seconds are measured on this machine. The status
+is 1 if a result is wrong, a share of the peak too low, an arena over 10% larger than its tensors,
+or an inner loop over 15% from llvm-mca.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from rivloom.runners.qemu import AGNOSTIC_ONES, cpu_options
 from rivloom.targets import load_target
 from timing_model import Comparison, compare_loop
 
-NETWORKS = ("matmul", "resnet18", "resnet50", "mobilenetv2")
+TOKENS = 128
 LEAST_SHARES = {("matmul", "spacemit-k1"): 0.6, ("resnet18", "spacemit-k1"): 0.5}
 _LMULS = {name: lmul_log2 for lmul_log2, name in LMUL_NAMES.items()}
 
@@ -82,22 +83,42 @@ def under_qemu(folder: Path, inputs: bytes, *properties: str) -> bytes:
     return subprocess.run(command, input=inputs, capture_output=True, check=True).stdout
 
 
+def sequence_flags(model: Path) -> list[str]:
+    """The text models that are published as ONNX leave their length open."""
+    inputs = onnx.load(model).graph.input
+    is_open = any(info.type.tensor_type.shape.dim[-1].dim_param for info in inputs)
+    return [f"--dim=sequence_length={TOKENS}"] if is_open else []
+
+
+def seeded_input(port: dict, random: np.random.Generator) -> np.ndarray:
+    if port["type"] == "f32":
+        return random.standard_normal(port["shape"], np.float32)
+    if "mask" in port["name"]:  # a sentence, then padding
+        return np.broadcast_to(np.arange(TOKENS) < 0.8 * TOKENS, port["shape"]).astype(np.int64)
+    return random.integers(port["index_limit"], size=port["shape"])
+
+
 def measure(model: Path, target: str, settings: list[str], folder: Path, judges: bool) -> bool:
-    start = time.perf_counter()
     command = [sys.executable, "-m", "rivloom", "compile", model, "-t", target, "-o", folder]
-    flags = [f"--set={setting}" for setting in settings]
-    subprocess.run([*command, *flags], capture_output=True, check=True)
+    flags = [*(f"--set={setting}" for setting in settings), *sequence_flags(model)]
+    start = time.perf_counter()
+    done = subprocess.run([*command, *flags], capture_output=True, text=True)
+    if done.returncode:
+        print(f"{model.stem}: {done.stderr.strip()}")
+        return False
     compiled = time.perf_counter()
     program = rivloom.load(folder)
     report, random = program.report, np.random.default_rng(0)
-    inputs = {i["name"]: random.standard_normal(i["shape"], np.float32) for i in report["inputs"]}
+    inputs = {port["name"]: seeded_input(port, random) for port in report["inputs"]}
     result = program.run(inputs)
     simulated = time.perf_counter()
     verification = program.verify(inputs)
     error = max(output.error / output.largest for output in verification.outputs)
     print(
-        f"{model.stem}: {result.cycles:,} cycles, {result.share_of_peak:.1%} of peak, "
+        f"{model.stem}: {'verified' if verification.ok else 'WRONG'}, "
         f"error {error:.1e} of the largest output\n"
+        f"  {report['macs'] / 1e9:.3f} G MAC, {result.cycles:,} cycles, "
+        f"{result.share_of_peak:.1%} of peak\n"
         f"  compiled in {compiled - start:.1f} s, simulated in {simulated - compiled:.1f} s\n"
         f"  code {report['code_bytes']:,} B, arena {report['arena_bytes']:,} B, "
         f"tensors alive at once {report['peak_live_bytes']:,} B"
@@ -126,14 +147,14 @@ def measure(model: Path, target: str, settings: list[str], folder: Path, judges:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=NETWORKS)
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--target", default="spacemit-k1")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--quick", action="store_true", help="leave out QEMU and llvm-mca")
     options = parser.parse_args()
     write_matmul(options.folder / "matmul.onnx")
     passed = []
-    for name in options.names:
+    for name in options.names or sorted(path.stem for path in options.folder.glob("*.onnx")):
         with tempfile.TemporaryDirectory() as folder:
             model = options.folder / f"{name}.onnx"
             out = Path(folder, "out")
