@@ -22,6 +22,8 @@ MOST_AXES = 32
 MOST_NODES = 1_000_000
 DEEPEST_NESTING = 24
 """Of bodies and function calls together."""
+MOST_UNROLLED = 4096
+"""Rounds of loops, over the whole model."""
 MOST_FOLDED_BYTES = 1 << 31
 """Beyond what the size of the model's own constants allows."""
 _FOLDED_PER_STORED_BYTE = 32

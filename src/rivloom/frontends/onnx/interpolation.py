@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from rivloom.expr import Dim, Expr, cast, const, equal, maximum, minimum, rint, select, unary
 from rivloom.expr.dtypes import I32
+from rivloom.frontends.lookup import number, positions, rows_of, take, with_axis
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.lookup import number, positions, rows_of, take, with_axis
 from rivloom.graph.ir import Value
 
 Mode = Literal["nearest", "linear", "cubic"]

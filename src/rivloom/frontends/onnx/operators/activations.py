@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -18,6 +17,7 @@ from rivloom.expr import (
     unary,
 )
 from rivloom.expr.dtypes import F32
+from rivloom.frontends import formulas
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import operator
@@ -37,9 +37,7 @@ def relu(builder: Builder, x: Value) -> Value:
 
 @operator("LeakyRelu")
 def leaky_relu(builder: Builder, x: Value, *, alpha: float = 0.01) -> Value:
-    if 0 < alpha <= 1:  # a maximum costs a quarter of a comparison and a selection
-        return builder.elementwise(lambda a: maximum(a, a * alpha), x)
-    return builder.elementwise(lambda a: select(a < 0, a * alpha, a), x)
+    return builder.elementwise(lambda a: formulas.leaky_relu(a, alpha), x)
 
 
 @operator("PRelu")
@@ -103,35 +101,26 @@ def hard_swish(builder: Builder, x: Value) -> Value:
     return builder.elementwise(lambda a: a * _ramp(a, 1 / 6, 0.5), x)
 
 
-def _exponential_unit(x: Expr, alpha: float, exponent: Expr) -> Expr:
-    return select(x < 0, unary("expm1", exponent) * alpha, x)
-
-
 @operator("Elu")
 def elu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return _rounded_once(builder, lambda a: _exponential_unit(a, alpha, a), x)
+    return _rounded_once(builder, lambda a: formulas.exponential_unit(a, alpha, a), x)
 
 
 @operator("Celu")
 def celu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return _rounded_once(builder, lambda a: _exponential_unit(a, alpha, a * (1 / alpha)), x)
+    return _rounded_once(builder, lambda a: formulas.exponential_unit(a, alpha, a * (1 / alpha)), x)
 
 
 @operator("Selu", since=6)
 def selu(
     builder: Builder, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102
 ) -> Value:
-    return _rounded_once(builder, lambda a: _exponential_unit(a, alpha, a) * gamma, x)
+    return _rounded_once(builder, lambda a: formulas.exponential_unit(a, alpha, a) * gamma, x)
 
 
 @operator("Gelu")
 def gelu(builder: Builder, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    if approximate == "none":
-        return _rounded_once(builder, lambda a: a * fma(unary("erf", a * 0.5**0.5), 0.5, 0.5), x)
-    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-    return _rounded_once(
-        builder, lambda a: a * unary("sigmoid", a * fma(a * a, 0.044715 * slope, slope)), x
-    )
+    return _rounded_once(builder, lambda a: formulas.gelu(a, by_tanh=approximate == "tanh"), x)
 
 
 def _softplus(x: Expr) -> Expr:

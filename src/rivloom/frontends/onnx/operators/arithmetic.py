@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 from rivloom.expr import (
@@ -18,40 +17,22 @@ from rivloom.expr import (
     cast,
     const,
     equal,
-    maximum,
     minimum,
     select,
     unary,
 )
 from rivloom.expr.dtypes import F8E8M0, F32, F64, I32, I64
 from rivloom.expr.formats import FORMATS, power_of_two_code
+from rivloom.frontends.formulas import ceiling, floor, magnitude, power, round_to_even, sign
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.reader import element_type
 from rivloom.frontends.onnx.registry import operator
 from rivloom.graph.ir import Value
 
-
-def magnitude(x: Expr) -> Expr:
-    if x.dtype.is_float:
-        return unary("abs", x)
-    return maximum(x, -x) if x.dtype.is_signed else x
-
-
-def round_to_even(x: Expr) -> Expr:
-    """To the nearest integer, ties to even: a sum this large has no bits for a fraction."""
-    whole = 2.0 ** ml_dtypes.finfo(x.dtype.numpy).nmant  # type: ignore[no-untyped-call]
-    size = magnitude(x)
-    return select(size < whole, binary("copysign", size + whole - whole, x), x)
-
-
-def _sign(x: Expr) -> Expr:
-    return select(x > 0, const(1, x.dtype), select(x < 0, -1, x))
-
-
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Abs": magnitude,
     "Neg": lambda x: -x,
-    "Sign": _sign,
+    "Sign": sign,
     "Reciprocal": lambda x: 1 / x,
     "Sqrt": lambda x: unary("sqrt", x),
     "Exp": lambda x: unary("exp", x),
@@ -62,8 +43,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: partial(unary, name.lower()) for name in ("Asin", "Acos", "Atan")},
     **{name: partial(unary, name.lower()) for name in ("Asinh", "Acosh", "Atanh")},
     "Round": round_to_even,
-    "Floor": lambda x: select(round_to_even(x) > x, round_to_even(x) - 1, round_to_even(x)),
-    "Ceil": lambda x: select(round_to_even(x) < x, round_to_even(x) + 1, round_to_even(x)),
+    "Floor": floor,
+    "Ceil": ceiling,
     "IsNaN": lambda x: ~equal(x, x),
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -136,18 +117,6 @@ def pow_(builder: Builder, base: Value, exponent: Value) -> Value:
     return builder.elementwise(
         lambda x, y: cast(power(cast(x, wide), cast(y, wide)), base.dtype), base, exponent
     )
-
-
-def power(x: Expr, y: Expr) -> Expr:
-    if y.op == "const" and abs(y.value) in (0.5, *range(17)):
-        factors = [unary("sqrt", x)] if abs(y.value) == 0.5 else [x] * int(abs(y.value))
-        result = reduce(lambda a, b: a * b, factors) if factors else const(1, x.dtype)
-        return 1 / result if y.value < 0 else result
-    size = unary("exp", y * unary("log", magnitude(x)))
-    whole, even = equal(round_to_even(y), y), equal(round_to_even(y * 0.5) * 2, y)
-    signed = select(even, size, binary("copysign", size, x))
-    result = select(whole, signed, select(x < 0, math.nan, size))
-    return select(equal(y, 0) | equal(x, 1), 1, result)
 
 
 def _power_of_integer(x: Expr, y: Expr) -> Expr:

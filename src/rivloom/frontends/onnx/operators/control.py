@@ -9,18 +9,18 @@ import onnx_ir as ir
 from rivloom.errors import Error
 from rivloom.expr import Dim, as_dim, as_index, greatest, maximum
 from rivloom.expr.dtypes import BOOL, I32, I64
-from rivloom.frontends.onnx.axes import one_each, replaced, resolve_axis, slice_axis
-from rivloom.frontends.onnx.bodies import CountedLoop, captured_by, closed
+from rivloom.frontends.axes import one_each, replaced, resolve_axis, slice_axis
+from rivloom.frontends.closures import captured_by, closed
+from rivloom.frontends.limits import MOST_UNROLLED
+from rivloom.frontends.lookup import filled, move_axis, put, size_of, stack, take
+from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.containers import Operand, as_tensor
-from rivloom.frontends.onnx.lookup import filled, move_axis, put, size_of, stack, take
 from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.shapes import concat
 from rivloom.frontends.onnx.registry import Ints, RunTimeValueError, known_elements, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
-
-_MOST_UNROLLED = 4096
 
 _Step = Callable[[Builder, Sequence[Value]], Sequence[Value]]
 """One round of a scan: from the states and the slices, to the states and the results."""
@@ -155,8 +155,8 @@ def _unrolled(
             return None
         if wanted is not None and not wanted.data:
             break
-        if next(builder.unrolled) > _MOST_UNROLLED:
-            raise Error(f"it must be unrolled, and passes the limit of {_MOST_UNROLLED:,} rounds")
+        if next(builder.unrolled) > MOST_UNROLLED:
+            raise Error(f"it must be unrolled, and passes the limit of {MOST_UNROLLED:,} rounds")
         again, *results = builder.inline(
             body, (builder.scalar(number, I64), builder.scalar(1, BOOL), *states)
         )

@@ -21,18 +21,8 @@ from rivloom.expr import (
     unary,
 )
 from rivloom.expr.dtypes import F32, I32, I64
-from rivloom.frontends.onnx.axes import along, one_each
-from rivloom.frontends.onnx.bodies import CountedLoop
-from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.interpolation import (
-    Taps,
-    ceiling_index,
-    clamped,
-    floor_index,
-    taps_at,
-    weighted_neighbours,
-)
-from rivloom.frontends.onnx.lookup import (
+from rivloom.frontends.axes import along, one_each
+from rivloom.frontends.lookup import (
     component,
     filled,
     first_true,
@@ -47,6 +37,16 @@ from rivloom.frontends.onnx.lookup import (
     take_at,
     total_of,
     with_axis,
+)
+from rivloom.frontends.onnx.bodies import CountedLoop
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.interpolation import (
+    Taps,
+    ceiling_index,
+    clamped,
+    floor_index,
+    taps_at,
+    weighted_neighbours,
 )
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Ints, operator

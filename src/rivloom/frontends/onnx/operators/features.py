@@ -12,9 +12,9 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.expr import Array, Expr, cast, equal, greatest, maximum, select, unary
 from rivloom.expr.dtypes import F32, I32, I64
-from rivloom.frontends.onnx.axes import along, slice_axis
+from rivloom.frontends.axes import along, slice_axis
+from rivloom.frontends.lookup import filled, positions, take, total_of, with_axis
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.lookup import filled, positions, take, total_of, with_axis
 from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.predictors import ML, samples
 from rivloom.frontends.onnx.registry import Floats, Ints, operator

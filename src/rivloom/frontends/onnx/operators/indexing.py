@@ -20,7 +20,8 @@ from rivloom.expr import (
     select,
 )
 from rivloom.expr.dtypes import BOOL
-from rivloom.frontends.onnx.axes import (
+from rivloom.frontends.axes import (
+    clamped_range,
     fixed,
     one_each,
     resolve_axes,
@@ -53,24 +54,9 @@ def slice_(
         one_each("steps", steps or [1] * count, count),
         strict=True,
     ):
-        if step == 0:
-            raise Error("a step is zero")
-        extent = x.shape[axis]
-        last = extent if step > 0 else extent - 1
-        origin[axis] = first = _position(start, extent, 0, last)
-        stop = _position(end, extent, 0 if step > 0 else -1, last)
-        distance, stride = stop - first if step > 0 else first - stop, abs(step)
-        shape[axis] = maximum(ceildiv(distance, min(stride, greatest(extent) + 1)), 0)
+        shape[axis], origin[axis] = clamped_range(x.shape[axis], start, end, step)
         strides[axis] = step
     return builder.slice(x, shape, origin, strides)
-
-
-def _position(index: Dim, extent: Dim, low: Dim, high: Dim) -> Expr:
-    """`index`, counted from the end if it is negative, and clamped."""
-    if isinstance(index, int):  # "to the end" is spelt 2**63 - 1, which no sum could hold
-        index = min(max(index, -greatest(extent) - 1), greatest(extent))
-    counted = select(as_index(index) < 0, index + extent, index)
-    return minimum(maximum(counted, low), high)
 
 
 @operator("Split", since=2)

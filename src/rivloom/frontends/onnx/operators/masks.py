@@ -5,9 +5,9 @@ from __future__ import annotations
 from rivloom.errors import Error
 from rivloom.expr import Expr, cast, equal, greatest, maximum, minimum, product, select
 from rivloom.expr.dtypes import I32, I64
-from rivloom.frontends.onnx.axes import one_each, resolve_axis
+from rivloom.frontends.axes import one_each, resolve_axis
+from rivloom.frontends.lookup import component, first_true, number, positions, with_axis
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.lookup import component, first_true, number, positions, with_axis
 from rivloom.frontends.onnx.reader import element_type
 from rivloom.frontends.onnx.registry import Dims, operator
 from rivloom.graph.ir import Value, axes_of

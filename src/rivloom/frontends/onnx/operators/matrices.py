@@ -16,10 +16,11 @@ from rivloom.expr import (
     unary,
 )
 from rivloom.expr.dtypes import I32
+from rivloom.frontends.axes import as_matrices
+from rivloom.frontends.lookup import position_of
 from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, sum_type, widened
-from rivloom.frontends.onnx.operators.reductions import position_of
 from rivloom.frontends.onnx.registry import operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
@@ -32,21 +33,9 @@ def matmul(builder: Builder, a: Value, b: Value) -> Value:
 
 
 def _wide_product(builder: Builder, a: Value, b: Value) -> Value:
-    if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
-        raise Error(f"the matrices cannot be multiplied: {a.type} and {b.type}")
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    rows, depth = a.shape[-2:-1], a.shape[-1]
-    columns = b.shape[-1:] if b.rank > 1 else ()
-    left = builder.reshape(a, (*a.shape[:-2], product(rows), depth))
-    right = builder.reshape(b, (*b.shape[:-2], depth, product(columns)))
-    if product(b.shape[:-2]) == 1 and product(batch) != 1:
-        # One tall product reads the shared matrix once.
-        left = builder.reshape(left, (product(left.shape[:-1]), depth))
-        right = builder.reshape(right, right.shape[-2:])
-    else:
-        left, right = (builder.broadcast(x, batch + x.shape[-2:]) for x in (left, right))
+    left, right, shape = as_matrices(builder, a, b)
     result = builder.apply(ops.MatMul(sum_type(a.dtype)), left, right)
-    return builder.reshape(result, batch + rows + columns)
+    return builder.reshape(result, shape)
 
 
 @operator("Gemm")

@@ -7,7 +7,7 @@ from functools import partial
 
 from rivloom.errors import Error
 from rivloom.expr import binary, cast, product, select, unary
-from rivloom.frontends.onnx.axes import resolve_axis
+from rivloom.frontends.axes import resolve_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators import quantized
 from rivloom.frontends.onnx.operators.matrices import gemm, matmul

@@ -16,7 +16,7 @@ from rivloom.expr import (
     unary,
 )
 from rivloom.expr.dtypes import F32, F64
-from rivloom.frontends.onnx.axes import (
+from rivloom.frontends.axes import (
     per_channel,
     resolve_axes,
     resolve_axis,

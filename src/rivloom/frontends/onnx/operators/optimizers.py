@@ -7,8 +7,9 @@ from typing import Literal
 
 from rivloom.errors import Error
 from rivloom.expr import Expr, const, fma, select, unary
+from rivloom.frontends.formulas import power
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.operators.arithmetic import convert, power
+from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.registry import operator
 from rivloom.graph.ir import Value
 

@@ -10,9 +10,9 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.expr import Expr, cast, equal, select, unary
 from rivloom.expr.dtypes import F32, I32
-from rivloom.frontends.onnx.axes import one_each
+from rivloom.frontends.axes import one_each
+from rivloom.frontends.lookup import component, first_true, stack, take, with_axis
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.lookup import component, first_true, stack, take, with_axis
 from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.matrices import matmul
 from rivloom.frontends.onnx.registry import Floats, Ints, operator

@@ -6,7 +6,7 @@ from __future__ import annotations
 from rivloom.errors import Error
 from rivloom.expr import DType, as_dim, cast, ceildiv, const, maximum, select
 from rivloom.expr.dtypes import F32, I32, U8
-from rivloom.frontends.onnx.axes import along, remap_axis, replaced, resolve_axis
+from rivloom.frontends.axes import along, remap_axis, replaced, resolve_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.matrices import matmul
 from rivloom.frontends.onnx.operators.windows import AutoPad, conv, conv_windows

@@ -12,22 +12,22 @@ from rivloom.expr import (
     as_index,
     cast,
     const,
-    equal,
     product,
     select,
     unary,
 )
-from rivloom.expr.dtypes import BOOL, F32, I32, I64
-from rivloom.frontends.onnx.axes import (
-    along,
+from rivloom.expr.dtypes import BOOL, F32, I64
+from rivloom.frontends.axes import (
     one_each,
     replaced,
     resolve_axes,
     resolve_axis,
     slice_axis,
 )
+from rivloom.frontends.formulas import magnitude, power
+from rivloom.frontends.lookup import position_of
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.operators.arithmetic import convert, magnitude, power, widened
+from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
@@ -158,20 +158,6 @@ def lp_norm(builder: Builder, x: Value, p: int, total: Callable[[Value], Value])
     return builder.elementwise(
         lambda a: cast(power(a, const(1 / p, a.dtype)), x.dtype), total(powers)
     )
-
-
-def position_of(builder: Builder, combine: str, x: Value, axis: int, last: bool = False) -> Value:
-    """The first or last position of the "max" or "min" along an axis, which remains."""
-    best = builder.reduce(combine, x, [axis])
-    positions = builder.generate(lambda at: cast(at, I32), [x.shape[axis]])
-    otherwise = cast(as_index(0 if last else x.shape[axis] - 1), I32)
-    candidates = builder.elementwise(
-        lambda a, b, position: select(equal(a, b), position, otherwise),
-        x,
-        best,
-        along(builder, positions, axis, x.rank),
-    )
-    return builder.reduce("max" if last else "min", candidates, [axis])
 
 
 @operator("ArgMax", "ArgMin")

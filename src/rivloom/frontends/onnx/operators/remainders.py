@@ -7,9 +7,10 @@ import math
 from rivloom.expr import Expr, binary, const, equal, fma, select, unary
 from rivloom.expr.dtypes import I32
 from rivloom.expr.series import EXPONENT_BIAS
+from rivloom.frontends.formulas import floored, round_to_even
 from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.operators.arithmetic import convert, round_to_even, widened
+from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import operator
 from rivloom.graph.ir import Value
 
@@ -24,14 +25,7 @@ def mod(builder: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
         rest = _float_remainder(builder, a, b)
     else:
         rest = builder.elementwise(lambda x, y: binary("rem", x, y), a, b)
-    return convert(builder, rest if fmod else builder.elementwise(_floored, rest, b), dtype)
-
-
-def _floored(rest: Expr, divisor: Expr) -> Expr:
-    """The remainder that has the divisor's sign, given the one that has the dividend's."""
-    differs = ~equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
-    result = select(differs, rest + divisor, rest)
-    return binary("copysign", result, divisor) if rest.dtype.is_float else result
+    return convert(builder, rest if fmod else builder.elementwise(floored, rest, b), dtype)
 
 
 def _float_remainder(builder: Builder, a: Value, b: Value) -> Value:

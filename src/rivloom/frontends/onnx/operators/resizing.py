@@ -21,13 +21,14 @@ from rivloom.expr import (
     select,
 )
 from rivloom.expr.dtypes import BOOL
-from rivloom.frontends.onnx.axes import (
+from rivloom.frontends.axes import (
     along,
     fixed,
     one_each,
     remap_axis,
     resolve_axes,
 )
+from rivloom.frontends.lookup import component, number, positions, take, total_of
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.interpolation import (
     Mode,
@@ -37,7 +38,6 @@ from rivloom.frontends.onnx.interpolation import (
     taps_at,
     weighted,
 )
-from rivloom.frontends.onnx.lookup import component, number, positions, take, total_of
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Dims, Floats, Ints, operator
 from rivloom.graph import ops

@@ -12,10 +12,8 @@ from rivloom.errors import Error
 from rivloom.expr import Dim, Expr, as_dim, binary, cast, maximum, minimum, product
 from rivloom.expr.dtypes import BOOL
 from rivloom.expr.index import dot
-from rivloom.frontends.onnx.axes import fixed, one_each, per_channel
-from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.interpolation import Edge, Mode, clamped, taps_at, weighted_neighbours
-from rivloom.frontends.onnx.lookup import (
+from rivloom.frontends.axes import fixed, one_each, per_channel
+from rivloom.frontends.lookup import (
     component,
     filled,
     move_axis,
@@ -25,6 +23,8 @@ from rivloom.frontends.onnx.lookup import (
     total_of,
     with_axis,
 )
+from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.interpolation import Edge, Mode, clamped, taps_at, weighted_neighbours
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.operators.matrices import matmul
 from rivloom.frontends.onnx.registry import Dims, Ints, operator

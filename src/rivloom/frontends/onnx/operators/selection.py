@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from rivloom.errors import Error
 from rivloom.expr import Expr, binary, cast, equal, greatest, least, maximum, product, select
-from rivloom.expr.dtypes import I32, I64
-from rivloom.frontends.onnx.axes import one_each, remap_axis, resolve_axis
-from rivloom.frontends.onnx.bodies import CountedLoop
-from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.lookup import (
+from rivloom.expr.dtypes import BOOL, I32, I64
+from rivloom.frontends.axes import one_each, remap_axis, resolve_axis, slice_axis
+from rivloom.frontends.lookup import (
     filled,
     move_axis,
     number,
@@ -18,8 +16,9 @@ from rivloom.frontends.onnx.lookup import (
     take,
     take_along,
     total_of,
-    true_positions,
 )
+from rivloom.frontends.onnx.bodies import CountedLoop
+from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Dims, operator
 from rivloom.graph import ops
@@ -49,7 +48,7 @@ def top_k_by_attribute(
 
 @operator("NonZero")
 def non_zero(builder: Builder, x: Value) -> Value:
-    offsets = true_positions(builder, x)
+    offsets = _true_positions(builder, x)
     if not x.rank or not greatest(x.type.size):
         return filled(builder, 0, I64, (x.rank, *offsets.shape))
     subscripts = [
@@ -67,7 +66,7 @@ def compress(builder: Builder, x: Value, condition: Value, *, axis: int | None =
     if condition.rank != 1:
         raise Error(f"the condition {condition.type} is not a vector")
     x, axis = _slices(builder, x, axis)
-    return take(builder, x, true_positions(builder, condition), axis)
+    return take(builder, x, _true_positions(builder, condition), axis)
 
 
 @operator("Unique")
@@ -83,9 +82,9 @@ def unique(builder: Builder, x: Value, *, axis: int | None = None, sorted: int =
     run_leaders = take(builder, order, builder.apply(ops.Scan("max", 0), marks))
     leaders = builder.apply(ops.Scatter(), zeros, order, run_leaders)
     if sorted:
-        firsts = take(builder, order, true_positions(builder, starts))
+        firsts = take(builder, order, _true_positions(builder, starts))
     else:
-        firsts = true_positions(builder, builder.elementwise(equal, leaders, at))
+        firsts = _true_positions(builder, builder.elementwise(equal, leaders, at))
     ranks = builder.apply(ops.Scatter(), zeros, firsts, positions(builder, firsts.shape[0]))
     inverse = take(builder, ranks, leaders)
     tallies = builder.apply(ops.Scatter("add"), zeros, leaders, filled(builder, 1, I32, [count]))
@@ -121,3 +120,23 @@ def _differs_from_previous(builder: Builder, rows: Value) -> Value:
     changes = total_of(builder, "max", builder.elementwise(differ, rows, previous), [1])
     at = positions(builder, rows.shape[0])
     return builder.elementwise(lambda change, i: (change > 0) | equal(i, 0), changes, at)
+
+
+def _true_positions(builder: Builder, x: Value) -> Value:
+    """The row-major offsets of the elements that are not zero. Their number is a computed size."""
+    if x not in builder.selections:
+        mask = builder.elementwise(lambda a: cast(a, BOOL), builder.reshape(x, [x.type.size]))
+        builder.selections[x] = _packed_positions(builder, mask)
+    return builder.selections[x]
+
+
+def _packed_positions(builder: Builder, mask: Value) -> Value:
+    (extent,) = mask.shape
+    ones = builder.elementwise(lambda m: cast(m, I32), mask)
+    so_far = builder.apply(ops.Scan("add", 0), ones)
+    # The others all go to one spare place at the end.
+    places = builder.elementwise(lambda m, n: select(m, n - 1, number(extent)), mask, so_far)
+    room = filled(builder, 0, I32, [extent + 1])
+    packed = builder.apply(ops.Scatter(), room, places, positions(builder, extent))
+    count = total_of(builder, "add", ones, [0])
+    return builder.keep_first(slice_axis(builder, packed, 0, extent, 0), count)

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from rivloom.errors import Error
 from rivloom.expr import Dim, as_dim, least
 from rivloom.expr.dtypes import BOOL, I64
-from rivloom.frontends.onnx.axes import fixed, one_each, resolve_axis, slice_axis
+from rivloom.frontends.axes import fixed, one_each, resolve_axis, slice_axis
+from rivloom.frontends.lookup import component, stack
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.containers import Nothing, Operand, Tensors, as_tensor
-from rivloom.frontends.onnx.lookup import component, stack
 from rivloom.frontends.onnx.operators.shapes import concat
 from rivloom.frontends.onnx.registry import Ints, known_elements, operator
 from rivloom.graph.ir import Value

@@ -12,7 +12,7 @@ from rivloom.expr import (
     least,
     product,
 )
-from rivloom.frontends.onnx.axes import (
+from rivloom.frontends.axes import (
     one_each,
     resolve_axes,
     resolve_axis,

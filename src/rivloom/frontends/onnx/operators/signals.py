@@ -9,7 +9,7 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.expr import Array, Expr, cast, equal, least, select, unary
 from rivloom.expr.dtypes import F32, F64, I32
-from rivloom.frontends.onnx.axes import fixed, one_each, resolve_axis, slice_axis
+from rivloom.frontends.axes import fixed, one_each, resolve_axis, slice_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.operators.matrices import matmul

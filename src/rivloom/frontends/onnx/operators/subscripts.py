@@ -8,9 +8,8 @@ from typing import Literal
 from rivloom.errors import Error
 from rivloom.expr import Expr, binary, cast, product, select
 from rivloom.expr.dtypes import BOOL, I32, I64, U64
-from rivloom.frontends.onnx.axes import along, resolve_axis
-from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.lookup import (
+from rivloom.frontends.axes import along, resolve_axis
+from rivloom.frontends.lookup import (
     component,
     filled,
     flat_index,
@@ -21,6 +20,7 @@ from rivloom.frontends.onnx.lookup import (
     take_along,
     take_at,
 )
+from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import operator
 from rivloom.graph import ops

@@ -12,10 +12,10 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.expr import equal, greatest, select
 from rivloom.expr.dtypes import F32, F64
-from rivloom.frontends.onnx.axes import one_each
+from rivloom.frontends.axes import one_each
+from rivloom.frontends.lookup import take, total_of
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.forest import Branch, Forest, Outcome, reached_leaves
-from rivloom.frontends.onnx.lookup import take, total_of
 from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.predictors import (
     ML,

@@ -24,7 +24,7 @@ from rivloom.expr import (
     select,
 )
 from rivloom.expr.dtypes import I32, I64
-from rivloom.frontends.onnx.axes import (
+from rivloom.frontends.axes import (
     fixed,
     one_each,
     per_channel,

@@ -9,7 +9,7 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.expr import Expr, binary, cast, greatest, maximum, minimum, select, unary
 from rivloom.expr.dtypes import F32, I32
-from rivloom.frontends.onnx.axes import along
+from rivloom.frontends.axes import along
 from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
 from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph import ops

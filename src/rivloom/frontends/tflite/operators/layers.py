@@ -22,7 +22,7 @@ from rivloom.expr import (
     product,
 )
 from rivloom.expr.dtypes import I32
-from rivloom.frontends.onnx.axes import along, fixed, resolve_axis
+from rivloom.frontends.axes import along, fixed, resolve_axis
 from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
 from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph import ops

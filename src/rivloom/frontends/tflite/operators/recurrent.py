@@ -9,7 +9,7 @@ import tflite
 from rivloom.errors import Error
 from rivloom.expr import Expr, as_index, cast, unary
 from rivloom.expr.dtypes import BOOL, F32, I32
-from rivloom.frontends.onnx.axes import slice_axis
+from rivloom.frontends.axes import slice_axis
 from rivloom.frontends.tflite.builder import Builder, operator
 from rivloom.frontends.tflite.operators.arithmetic import logistic, require_floats
 from rivloom.frontends.tflite.reader import Tensor

@@ -6,7 +6,7 @@ import numpy as np
 
 from rivloom.errors import Error
 from rivloom.expr import Dim, const, product
-from rivloom.frontends.onnx.axes import fixed, resolve_axis, slice_axis
+from rivloom.frontends.axes import fixed, resolve_axis, slice_axis
 from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
 from rivloom.frontends.tflite.reader import Tensor, integers
 from rivloom.graph import ops

@@ -1,4 +1,4 @@
-"""ONNX's conventions for axes, and the moves along one axis that many operators make."""
+"""Conventions for axes, and the moves along one axis that many operators make."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, Expr
+from rivloom.expr import Dim, Expr, as_index, ceildiv, greatest, maximum, minimum, product, select
 from rivloom.graph.builder import GraphBuilder
-from rivloom.graph.ir import Value
+from rivloom.graph.ir import Shape, Value
+from rivloom.graph.views import broadcast_shapes
 
 _Item = TypeVar("_Item")
 
@@ -68,3 +69,42 @@ def per_channel(builder: GraphBuilder, vector: Value, x: Value) -> Value:
     if vector.shape != x.shape[1:2]:
         raise Error(f"{vector.type} does not hold one value for each channel of {x.type}")
     return along(builder, vector, 1, x.rank)
+
+
+def clamped_range(extent: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    """How many elements `[start:end:step]` takes of an axis, and the position of the first."""
+    if step == 0:
+        raise Error("a step is zero")
+    last = extent if step > 0 else extent - 1
+    first, stop = (
+        _position(start, extent, 0, last),
+        _position(end, extent, 0 if step > 0 else -1, last),
+    )
+    distance = stop - first if step > 0 else first - stop
+    return maximum(ceildiv(distance, min(abs(step), greatest(extent) + 1)), 0), first
+
+
+def _position(index: Dim, extent: Dim, low: Dim, high: Dim) -> Expr:
+    """`index`, counted from the end if it is negative, and clamped."""
+    if isinstance(index, int):  # "to the end" is spelt 2**63 - 1, which no sum could hold
+        index = min(max(index, -greatest(extent) - 1), greatest(extent))
+    counted = select(as_index(index) < 0, index + extent, index)
+    return minimum(maximum(counted, low), high)
+
+
+def as_matrices(builder: GraphBuilder, a: Value, b: Value) -> tuple[Value, Value, Shape]:
+    """The operands of NumPy's `matmul` as the primitive takes them, and the shape of its result."""
+    if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
+        raise Error(f"the matrices cannot be multiplied: {a.type} and {b.type}")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rows, depth = a.shape[-2:-1], a.shape[-1]
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    left = builder.reshape(a, (*a.shape[:-2], product(rows), depth))
+    right = builder.reshape(b, (*b.shape[:-2], depth, product(columns)))
+    if product(b.shape[:-2]) == 1 and product(batch) != 1:
+        # One tall product reads the shared matrix once.
+        left = builder.reshape(left, (product(left.shape[:-1]), depth))
+        right = builder.reshape(right, right.shape[-2:])
+    else:
+        left, right = (builder.broadcast(x, batch + x.shape[-2:]) for x in (left, right))
+    return left, right, batch + rows + columns

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rivloom.expr import Dim, DType, Expr, as_index, cast, greatest, product, select
-from rivloom.expr.dtypes import BOOL, I32, I64
-from rivloom.frontends.onnx.axes import along, slice_axis
-from rivloom.frontends.onnx.builder import Builder
+from rivloom.expr import Dim, DType, Expr, as_index, cast, equal, greatest, product, select
+from rivloom.expr.dtypes import I32, I64
+from rivloom.frontends.axes import along, slice_axis
 from rivloom.graph import ops
+from rivloom.graph.builder import GraphBuilder
 from rivloom.graph.ir import Value
 from rivloom.graph.views import strides_of
 
@@ -18,65 +18,65 @@ def number(extent: Dim, dtype: DType = I32) -> Expr:
     return cast(as_index(extent), dtype)
 
 
-def size_of(builder: Builder, extent: Dim) -> Value:
+def size_of(builder: GraphBuilder, extent: Dim) -> Value:
     """A size, as a scalar tensor."""
     return builder.generate(lambda: number(extent), ())
 
 
-def filled(builder: Builder, value: float, dtype: DType, shape: Sequence[Dim]) -> Value:
+def filled(builder: GraphBuilder, value: float, dtype: DType, shape: Sequence[Dim]) -> Value:
     return builder.broadcast(builder.scalar(value, dtype), shape)
 
 
-def positions(builder: Builder, extent: Dim, axis: int = 0, rank: int = 1) -> Value:
+def positions(builder: GraphBuilder, extent: Dim, axis: int = 0, rank: int = 1) -> Value:
     """0, 1, 2, ..., shaped to broadcast along `axis` of a tensor of `rank` axes."""
     return along(builder, builder.generate(number, [extent]), axis, rank)
 
 
-def grid_of(builder: Builder, shape: Sequence[Dim]) -> list[Value]:
+def grid_of(builder: GraphBuilder, shape: Sequence[Dim]) -> list[Value]:
     """The positions along each axis of `shape`."""
     return [positions(builder, extent, axis, len(shape)) for axis, extent in enumerate(shape)]
 
 
-def component(builder: Builder, x: Value, axis: int, position: int) -> Value:
+def component(builder: GraphBuilder, x: Value, axis: int, position: int) -> Value:
     """One slice, without the axis."""
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     return builder.reshape(slice_axis(builder, x, axis, 1, position), shape)
 
 
-def with_axis(builder: Builder, x: Value, axis: int) -> Value:
+def with_axis(builder: GraphBuilder, x: Value, axis: int) -> Value:
     """`x` with a new axis of one element."""
     return builder.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-def move_axis(builder: Builder, x: Value, source: int, destination: int) -> Value:
+def move_axis(builder: GraphBuilder, x: Value, source: int, destination: int) -> Value:
     order = [axis for axis in range(x.rank) if axis != source]
     order.insert(destination, source)
     return builder.transpose(x, order)
 
 
-def stack(builder: Builder, parts: Sequence[Value], axis: int) -> Value:
+def stack(builder: GraphBuilder, parts: Sequence[Value], axis: int) -> Value:
     slices = [with_axis(builder, part, axis) for part in parts]
     return builder.apply(ops.Concat(axis), *slices) if len(slices) > 1 else slices[0]
 
 
-def total_of(builder: Builder, combine: str, x: Value, axes: Sequence[int]) -> Value:
+def total_of(builder: GraphBuilder, combine: str, x: Value, axes: Sequence[int]) -> Value:
     """A reduction that drops its axes."""
     kept = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
     return builder.reshape(builder.reduce(combine, x, axes), kept)
 
 
-def take(builder: Builder, x: Value, indices: Value, axis: int = 0) -> Value:
+def take(builder: GraphBuilder, x: Value, indices: Value, axis: int = 0) -> Value:
     return builder.apply(ops.Gather(axis), x, indices)
 
 
-def put(builder: Builder, x: Value, index: Value, row: Value) -> Value:
+def put(builder: GraphBuilder, x: Value, index: Value, row: Value) -> Value:
     """`x` with one slice of its first axis replaced."""
     return builder.apply(
         ops.Scatter(), x, builder.reshape(index, [1]), with_axis(builder, row, axis=0)
     )
 
 
-def flat_index(builder: Builder, subscripts: Sequence[Value], extents: Sequence[Dim]) -> Value:
+def flat_index(builder: GraphBuilder, subscripts: Sequence[Value], extents: Sequence[Dim]) -> Value:
     """The row-major offsets of `subscripts`, which broadcast against each other.
 
     Each subscript looks its share up in a table. That counts negative ones from the end, and stops
@@ -93,25 +93,25 @@ def flat_index(builder: Builder, subscripts: Sequence[Value], extents: Sequence[
     return total
 
 
-def rows_of(builder: Builder, x: Value, axes: int) -> Value:
+def rows_of(builder: GraphBuilder, x: Value, axes: int) -> Value:
     """`x` with its first `axes` axes as one."""
     return builder.reshape(x, (product(x.shape[:axes]), *x.shape[axes:]))
 
 
-def take_at(builder: Builder, x: Value, subscripts: Sequence[Value]) -> Value:
+def take_at(builder: GraphBuilder, x: Value, subscripts: Sequence[Value]) -> Value:
     """NumPy's `x[subscripts]`."""
     axes = len(subscripts)
     return take(builder, rows_of(builder, x, axes), flat_index(builder, subscripts, x.shape[:axes]))
 
 
-def take_along(builder: Builder, x: Value, indices: Value, axis: int) -> Value:
+def take_along(builder: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
     """NumPy's `take_along_axis`."""
     subscripts = grid_of(builder, indices.shape)
     subscripts[axis] = indices
     return take_at(builder, x, subscripts)
 
 
-def first_true(builder: Builder, mask: Value, axis: int) -> Value:
+def first_true(builder: GraphBuilder, mask: Value, axis: int) -> Value:
     """The first position along `axis` where `mask` holds, or the axis's size. The axis remains."""
     extent = mask.shape[axis]
     at = positions(builder, extent, axis, mask.rank)
@@ -119,21 +119,16 @@ def first_true(builder: Builder, mask: Value, axis: int) -> Value:
     return builder.reduce("min", candidates, [axis])
 
 
-def true_positions(builder: Builder, x: Value) -> Value:
-    """The row-major offsets of the elements that are not zero. Their number is a computed size."""
-    if x not in builder.selections:
-        mask = builder.elementwise(lambda a: cast(a, BOOL), builder.reshape(x, [x.type.size]))
-        builder.selections[x] = _packed_positions(builder, mask)
-    return builder.selections[x]
-
-
-def _packed_positions(builder: Builder, mask: Value) -> Value:
-    (extent,) = mask.shape
-    ones = builder.elementwise(lambda m: cast(m, I32), mask)
-    so_far = builder.apply(ops.Scan("add", 0), ones)
-    # The others all go to one spare place at the end.
-    places = builder.elementwise(lambda m, n: select(m, n - 1, number(extent)), mask, so_far)
-    room = filled(builder, 0, I32, [extent + 1])
-    packed = builder.apply(ops.Scatter(), room, places, positions(builder, extent))
-    count = total_of(builder, "add", ones, [0])
-    return builder.keep_first(slice_axis(builder, packed, 0, extent, 0), count)
+def position_of(
+    builder: GraphBuilder, combine: str, x: Value, axis: int, last: bool = False
+) -> Value:
+    """The first or last position of the "max" or "min" along an axis, which remains."""
+    best = builder.reduce(combine, x, [axis])
+    otherwise = cast(as_index(0 if last else x.shape[axis] - 1), I32)
+    candidates = builder.elementwise(
+        lambda a, b, position: select(equal(a, b), position, otherwise),
+        x,
+        best,
+        positions(builder, x.shape[axis], axis, x.rank),
+    )
+    return builder.reduce("max" if last else "min", candidates, [axis])
