@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Callable
 
@@ -47,6 +48,11 @@ def format_expr(root: Expr) -> str:
     return nested(root, 0)
 
 
+def one_line(name: str) -> str:
+    """A name from a model, quoted if it could break a line or steer a terminal."""
+    return name if name.isprintable() else json.dumps(name)
+
+
 def _format(current: Expr, nested: Nested) -> tuple[str, int]:
     op, args = current.op, current.args
     if op == "const":
@@ -54,7 +60,7 @@ def _format(current: Expr, nested: Nested) -> tuple[str, int]:
             return str(bool(current.value)), _ATOM
         return str(F32.numpy.type(current.value) if current.dtype is F32 else current.value), _ATOM
     if op in ("var", "vector"):
-        return current.value, _ATOM
+        return one_line(current.value), _ATOM
     if op == "sum":
         return _format_sum(current, nested), 6
     if op == "product":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from rivloom.expr.printer import one_line
 from rivloom.loops import ir
 
 
@@ -59,6 +60,6 @@ def _heading(statement: ir.Statement) -> str:
         case ir.Fail(status):
             return f"fail {status.name}"
         case ir.Call(function, buffers, layer):
-            return f"{function.name}({', '.join(map(str, buffers))})  # {layer}"
+            return f"{function.name}({', '.join(map(str, buffers))})  # {one_line(layer)}"
         case ir.Mark(name):
             return f"mark {name}"
