@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from rivloom.errors import Error
 from rivloom.expr import Dim, Expr, as_index, ceildiv, greatest, maximum, minimum, product, select
+from rivloom.expr.bounds import Knowledge
 from rivloom.graph.builder import GraphBuilder
 from rivloom.graph.ir import Shape, Value
 from rivloom.graph.views import broadcast_shapes
@@ -89,7 +90,9 @@ def _position(index: Dim, extent: Dim, low: Dim, high: Dim) -> Expr:
     if isinstance(index, int):  # "to the end" is spelt 2**63 - 1, which no sum could hold
         index = min(max(index, -greatest(extent) - 1), greatest(extent))
     counted = select(as_index(index) < 0, index + extent, index)
-    return minimum(maximum(counted, low), high)
+    counted = maximum(counted, low)
+    # As in x[:n // 2], where a needless clamp would hide from later nodes that sizes are equal.
+    return counted if Knowledge().proves(counted, as_index(high)) else minimum(counted, high)
 
 
 def as_matrices(builder: GraphBuilder, a: Value, b: Value) -> tuple[Value, Value, Shape]:

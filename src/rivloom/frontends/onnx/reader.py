@@ -11,12 +11,12 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx_ir.passes.common import InlinePass
 
 from rivloom.errors import Error, MalformedError
 from rivloom.expr import DType
 from rivloom.expr.dtypes import DTYPES
 from rivloom.frontends.inputs import Declared
+from rivloom.frontends.onnx.inlining import inline_functions
 from rivloom.frontends.onnx.structure import require_structure
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
@@ -80,7 +80,7 @@ def read_model(source: Path | onnx.ModelProto) -> ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if model.functions:
-        InlinePass()(model)
+        inline_functions(model)
     model.graph.sort()
     if isinstance(source, Path):
         ir.external_data.set_base_dir(model.graph, source.absolute().parent)
