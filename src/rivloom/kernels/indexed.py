@@ -80,6 +80,8 @@ def _origin(rank: int, axis: int, position: Dim) -> Sequence[Dim]:
 def _gather(builder: KernelBuilder, op: ops.Gather, data: Formula, indices: Formula) -> str:
     size, shape = data.shape[op.axis], builder.output.shape
     _check(builder, indices, size)
+    if greatest(size) == 0:  # no index passes the check, but a kernel must write its result
+        return emit_box(builder, Formula(shape, const(0, data.element.dtype)))
     axes, end = axes_of(shape), op.axis + len(indices.shape)
     index = _position(indices.at(axes[op.axis : end]), size)
     with builder.when(as_index(size) > 0):

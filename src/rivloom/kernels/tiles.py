@@ -35,6 +35,8 @@ MAX_RUNS = 8
 MAX_UNROLLED_TAPS = 32
 
 _LONGEST_UNROLLED_EPILOGUE = 10
+_MOST_BORDER_OUTPUTS = 1 << 13
+"""Each tile at a border is worked out by itself, for every schedule that is considered."""
 _FIT_IN_HALVES = (I8, U8, I16)
 
 
@@ -42,7 +44,9 @@ def is_tileable(builder: KernelBuilder, contraction: Contraction) -> bool:
     """Whether the taps along the width can be unrolled, and the operands at most need widening."""
     total, types = contraction.accumulator, [x.element.dtype for x in builder.problem.op.operands]
     fit = all(t is total or (total is I32 and t in _FIT_IN_HALVES) for t in types)
-    return fit and contraction.width.window.size <= MAX_UNROLLED_TAPS
+    window = contraction.width.window
+    at_borders = (window.before + window.after) // window.stride
+    return fit and window.size <= MAX_UNROLLED_TAPS and at_borders <= _MOST_BORDER_OUTPUTS
 
 
 def factor_type(contraction: Contraction, in_vectors: bool) -> DType:
