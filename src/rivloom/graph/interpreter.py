@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from rivloom.errors import Error
-from rivloom.expr import Array, Dim, Expr
+from rivloom.expr import Array, Dim, Expr, greatest
 from rivloom.expr.dtypes import from_numpy
 from rivloom.expr.evaluate import evaluate, evaluate_dim
 from rivloom.expr.index import dot, terms_of
@@ -23,7 +23,9 @@ Dims = Mapping[Expr, int]
 
 FOLD_LIMIT = 1 << 26
 """Folding leaves a node to run time if it would make a constant of more elements than this and
-than its inputs have."""
+than its inputs have, or take more than `_STEPS_PER_ELEMENT` times as many steps."""
+_STEPS_PER_ELEMENT = 16
+_STEPS_PER_NUMPY_CALL = 10_000
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -58,10 +60,30 @@ def fold_node(node: Node) -> tuple[Value, ...] | None:
         return None
     if not _free_variables(node) <= set(axes_of(node.outputs[0].shape)):
         return None
-    if max(sizes) > max(FOLD_LIMIT, sum(compact(array).size for array in arrays)):
+    stored = sum(compact(array).size for array in arrays)
+    held, steps = _effort(node.op, [array.shape for array in arrays], greatest(max(sizes)))
+    if held > max(FOLD_LIMIT, stored) or steps > _STEPS_PER_ELEMENT * max(FOLD_LIMIT, stored):
         return None
     results = _run(node.op, arrays, {})
     return tuple(replace(v, data=data) for v, data in zip(node.outputs, results, strict=True))
+
+
+def _effort(op: Op, shapes: Sequence[tuple[int, ...]], results: int) -> tuple[int, int]:
+    """The elements of the largest array that running `op` takes, and roughly its arithmetic. A
+    broadcast input or a padded window makes both far greater than the data that is stored."""
+    match op:
+        case ops.Reduce():
+            return results, prod(shapes[0])
+        case ops.MatMul():
+            return max(results, *map(prod, shapes)), results * shapes[0][-1]
+        case ops.Scatter():
+            return max(results, *map(prod, shapes)), 0
+        case ops.Pool() | ops.Conv():
+            sides = zip(op.windows, shapes[0][2:], strict=True)
+            padded = prod(shapes[0][:2]) * prod(w.before + size + w.after for w, size in sides)
+            per_tap = results * (shapes[1][1] if shapes[1:] else 1) + _STEPS_PER_NUMPY_CALL
+            return max(results, padded), per_tap * prod(w.size for w in op.windows)
+    return results, 0
 
 
 def _free_variables(node: Node) -> set[Expr]:
