@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import chain, count
 
 import onnx_ir as ir
 
 from rivloom.errors import Error
 from rivloom.expr import Expr, as_index, greatest
 from rivloom.frontends import limits
+from rivloom.frontends.lookup import component
 from rivloom.frontends.onnx.containers import Operand, Tensors, as_tensor
 from rivloom.frontends.onnx.reader import read_tensor, refusing
-from rivloom.frontends.onnx.registry import call_operator, node_name
+from rivloom.frontends.onnx.registry import RunTimeValueError, call_operator, node_name
 from rivloom.frontends.symbolic import SymbolicBuilder
 from rivloom.graph.ir import Graph, ShapeError, Value
 from rivloom.graph.passes.dead_code import remove_dead_code
@@ -31,6 +32,11 @@ class Builder(SymbolicBuilder):
         self.scope: ChainMap[ir.Value, Operand] = outer.scope.new_child() if outer else ChainMap()
         self.selections: dict[Value, Value] = {}
         """Where each mask holds, so that all that one mask selects has one computed size."""
+        self.slices: dict[tuple[object, ...], Value] = {}
+        """Likewise the positions that each pair of run-time bounds counts."""
+        self._steered: dict[Expr, tuple[str, Value]] = outer._steered if outer else {}
+        """The dimensions that would be fixed if a node's input were: the node and the size."""
+        self._elements: dict[tuple[Value, int], Value] = {}
         self.unrolled: Iterator[int] = outer.unrolled if outer else count(1)
         """Counts the rounds of loops that were unrolled, over the whole model."""
         self._measures: Iterator[int] = outer._measures if outer else count()
@@ -66,6 +72,19 @@ class Builder(SymbolicBuilder):
             return x
         return self.truncate(x, axis, how_many, f"count{next(self._measures)}")
 
+    def keep_steered(self, vector: Value, how_many: Value) -> Value:
+        """`keep_first`, for a size that the current node was given as an input."""
+        kept = self.keep_first(vector, how_many)
+        for dim in as_index(kept.shape[0]).variables - as_index(vector.shape[0]).variables:
+            self._steered[dim] = self.source, how_many
+        return kept
+
+    def element(self, vector: Value, position: int) -> Value:
+        """As a scalar, which is the same value whenever it is asked for."""
+        if (vector, position) not in self._elements:
+            self._elements[vector, position] = component(self, vector, 0, position)
+        return self._elements[vector, position]
+
     @property
     def measured(self) -> set[Expr]:
         """The dimensions that get their values in this graph."""
@@ -96,8 +115,13 @@ class Builder(SymbolicBuilder):
         self._hold(inputs)
         try:
             results = call_operator(self, node, inputs, self.opsets)
-        except ShapeError as error:
-            raise Error(f"{error}{_range_advice(inputs)}") from error
+        except RunTimeValueError:
+            raise
+        except Error as error:
+            self._blame_steered_sizes(error, inputs)
+            if isinstance(error, ShapeError):
+                raise Error(f"{error}{_range_advice(inputs)}") from error
+            raise
         tensors = [result for result in results if isinstance(result, Value)]
         for tensor in tensors:
             limits.require_size(tensor.type, "its result")
@@ -109,6 +133,21 @@ class Builder(SymbolicBuilder):
             if output.uses() or output.is_graph_output():
                 raise Error(f"its output {output.name!r} is not supported")
         return results
+
+    def _blame_steered_sizes(self, error: Error, inputs: Sequence[Operand | None]) -> None:
+        """If such a size reaches the node, the way out is to fix what steers it."""
+        tensors = [x for x in inputs if isinstance(x, Value)]
+        followed = (self._symbolic[x].flat for x in tensors if x in self._symbolic)
+        sizes = chain(*(x.shape for x in tensors), *followed)
+        dims = {dim for size in sizes for dim in as_index(size).variables}
+        for dim, (source, size) in self._steered.items():
+            if dim in dims:
+                raise RunTimeValueError(
+                    f"{str(error).partition('. ')[0].rstrip('.')}. {dim} is a size that node "
+                    f"{source!r} is given at run time. Export the model with a constant there, "
+                    "or fix that input with --const.",
+                    self.inputs_behind(size),
+                ) from error
 
     def _read(self, value: ir.Value) -> Operand:
         if value not in self.scope:

@@ -29,15 +29,50 @@ from rivloom.frontends.axes import (
     slice_axis,
 )
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.registry import Dims, Ints, operator
+from rivloom.frontends.onnx.registry import Dims, Ints, known_elements, operator
+from rivloom.frontends.onnx.run_time_bounds import slice_by_data
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 
 
-@operator("Slice")
+@operator("Slice", since=10)
 def slice_(
+    builder: Builder,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
+) -> Value:
+    if builder.elements(starts) is not None and builder.elements(ends) is not None:
+        firsts, stops = (known_elements(builder, v, "", symbolic=True) for v in (starts, ends))
+        return known_slice(builder, x, firsts, stops, axes, steps)
+    count = fixed(starts.type.size, "'starts'")
+    if (starts.shape, ends.shape) != ((count,), (count,)):
+        raise Error(f"its bounds {starts.type} and {ends.type} are not two vectors of one length")
+    for at, (axis, step) in enumerate(_sliced_axes(x, count, axes, steps)):
+        start, end = (builder.element(bound, at) for bound in (starts, ends))
+        if start.data is None or end.data is None:
+            x = slice_by_data(builder, x, axis, (start, end), step)
+        else:
+            x = known_slice(builder, x, (int(start.data),), (int(end.data),), (axis,), (step,))
+    return x
+
+
+def _sliced_axes(
+    x: Value, count: int, axes: Ints | None, steps: Ints | None
+) -> list[tuple[int, int]]:
+    """Each with its step."""
+    if 0 in (steps or ()):
+        raise Error("a step is zero")
+    chosen = resolve_axes(one_each("axes", axes or range(count), count), x.rank)
+    return list(zip(chosen, one_each("steps", steps or [1] * count, count), strict=True))
+
+
+@operator("Slice")
+def known_slice(
     builder: Builder,
     x: Value,
     starts: Dims,
@@ -47,12 +82,8 @@ def slice_(
 ) -> Value:
     count = len(starts)
     shape, origin, strides = list(x.shape), [as_dim(0)] * x.rank, [1] * x.rank
-    for axis, start, end, step in zip(
-        resolve_axes(one_each("axes", axes or range(count), count), x.rank),
-        starts,
-        one_each("ends", ends, count),
-        one_each("steps", steps or [1] * count, count),
-        strict=True,
+    for (axis, step), start, end in zip(
+        _sliced_axes(x, count, axes, steps), starts, one_each("ends", ends, count), strict=True
     ):
         shape[axis], origin[axis] = clamped_range(x.shape[axis], start, end, step)
         strides[axis] = step

@@ -1,4 +1,4 @@
-"""Operators that choose elements by their values. But for TopK, the data decides how many."""
+"""Operators that choose elements by their values. The data may decide how many."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from rivloom.frontends.lookup import (
 from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
-from rivloom.frontends.onnx.registry import Dims, operator
+from rivloom.frontends.onnx.registry import known_elements, operator
+from rivloom.frontends.onnx.run_time_bounds import checked_count
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 from rivloom.graph.views import strides_of
@@ -28,14 +29,19 @@ from rivloom.graph.views import strides_of
 
 @operator("TopK", since=10)
 def top_k(
-    builder: Builder, x: Value, k: Dims, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    builder: Builder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    axis, (count,) = resolve_axis(axis, x.rank), one_each("k", k, 1)
-    if greatest(count) < 0 or least(count - x.shape[axis]) > 0:
-        raise Error(f"axis {axis} of {x.type} has no top {count}")
+    axis = resolve_axis(axis, x.rank)
+    if builder.elements(k) is None:
+        ranks = checked_count(builder, k, x, axis)
+    else:
+        (count,) = one_each("k", known_elements(builder, k, "k", symbolic=True), 1)
+        if greatest(count) < 0 or least(count - x.shape[axis]) > 0:
+            raise Error(f"axis {axis} of {x.type} has no top {count}")
+        ranks = positions(builder, count)
     order = builder.apply(ops.Sort(axis, descending=bool(largest)), widened(builder, x))
     # A gather, unlike a slice, checks at run time that the axis is long enough.
-    best = take(builder, order, positions(builder, count), axis)
+    best = take(builder, order, ranks, axis)
     return take_along(builder, x, best, axis), convert(builder, best, I64)
 
 
@@ -43,7 +49,7 @@ def top_k(
 def top_k_by_attribute(
     builder: Builder, x: Value, *, k: int, axis: int = -1
 ) -> tuple[Value, Value]:
-    return top_k(builder, x, (k,), axis=axis)
+    return top_k(builder, x, builder.scalar(k, I64), axis=axis)
 
 
 @operator("NonZero")
