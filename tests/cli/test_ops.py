@@ -95,3 +95,14 @@ def test_a_tflite_model_is_surveyed_too(ops, tmp_path):
     status, report = ops(None, str(tmp_path / "m.tflite"), "--json")
     assert (status, found(report)) == (1, [("operator", ["t2"])])
     assert {"domain": "tflite", "name": "CONV_2D"} in ops(None, "--json")[1]["operators"]
+
+
+def test_the_shape_of_an_unknown_tensor_is_not_taken_for_data(ops):
+    nodes = [
+        node("StringNormalizer", "x", "a"),
+        node("Shape", "a", "shape", start=0, end=1),
+        node("Mul", "shape two", "sizes"),
+        node("ConstantOfShape", "sizes", "y"),
+    ]
+    model = om.model(nodes, {"x": (3,), "two": [2]})
+    assert found(ops(model, "--json")[1]) == [("operator", ["a"])]

@@ -35,6 +35,8 @@ class _Surveyor:
         self._model, self._builder = model, Builder(model.opset_imports)
         self._obstacles: list[Obstacle] = []
         self._translated: set[ir.Node] = set()
+        self._foldable: set[ir.Value] = set()
+        """Results of refused or unchecked nodes that would have been known at compile time."""
         self._guessed = False
         self._unchecked = 0
 
@@ -108,7 +110,7 @@ class _Surveyor:
     def _is_constant(self, value: ir.Value) -> bool:
         translated = self._builder.scope.get(value)
         if translated is None:
-            return value.const_value is not None
+            return value.const_value is not None or value in self._foldable
         return isinstance(translated, Value) and self._builder.elements(translated) is not None
 
     def _evident_obstacles(self, node: ir.Node) -> list[Obstacle]:
@@ -121,8 +123,10 @@ class _Surveyor:
 
     def _stand_in(self, node: ir.Node, dims: dict[str, Dim]) -> None:
         builder = self._builder
-        if all(self._is_constant(value) for value in node.inputs if value):
-            return  # its results would be constants, and what reads them may count on that
+        reads_only_shapes = node.op_type in ("Shape", "Size")
+        if reads_only_shapes or all(self._is_constant(value) for value in node.inputs if value):
+            self._foldable.update(node.outputs)  # what reads them may count on that
+            return
         for output in node.outputs:
             try:
                 axes = declared_shape(output)
