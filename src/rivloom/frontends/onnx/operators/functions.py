@@ -32,7 +32,10 @@ def expand(builder: Builder, *inputs: Value | None, **attributes: Any) -> list[O
     node, opsets = builder.node, builder.opsets
     schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
     call = ir.serde.serialize_node(node)
-    function = _function(schema, call, inputs, opsets[node.domain])
+    try:
+        function = _function(schema, call, inputs, opsets[node.domain])
+    except onnx.shape_inference.InferenceError as error:
+        raise Error(f"ONNX rejects its attributes or inputs: {error}") from error
     given = {name: x for name, x in zip(function.input, inputs, strict=False) if x is not None}
     wanted = [name for name, used in zip(function.output, call.output, strict=False) if used]
     graph = helper.make_graph(
