@@ -31,7 +31,26 @@ def fit(name, function, weight, low, high, terms):
         coefficients.append(np.float32(minimax(basis[:, power:], rest)[0]))
         rest = rest - basis[:, power] * coefficients[-1]
     listed = ", ".join(map(str, coefficients))
-    print(f"{name} = ({listed})  # relative error {np.abs(rest).max():.1e}")
+    print(f"{name} = ({listed})  # weighted error {np.abs(rest).max():.1e}")
+    return coefficients
+
+
+def fit_gelu(name, tail, root, terms):
+    """A polynomial in |x| / 2 whose power `root` is `tail`, and the point where it reaches zero."""
+    coefficients = fit(
+        name,
+        lambda h: (tail(2 * h) ** (1 / root) - 1) / h,
+        lambda h: h * root * tail(2 * h) ** (1 - 1 / root) * np.maximum(h, 0.4),
+        1e-6,
+        3,
+        terms,
+    )
+    zeros = np.roots([*map(float, coefficients[::-1]), 1])
+    print(f"{name}_END = {np.float32(min(z.real for z in zeros if z.real > 0 and not z.imag))!s}")
+
+
+def tanh_tail(x):
+    return 2 / (1 + np.exp(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
 def log_erfc_over_x(x):
@@ -85,6 +104,8 @@ def main():
     )
     fit("_RECIPROCAL", lambda e: -1 / (1 + e), lambda e: e * (1 + e), 0, 1, 3)
     fit("_LOG_ERFC", lambda a: np.log(erfc(a)) / a, lambda a: a * erfc(a) / erf(a), 1e-6, 4, 9)
+    fit_gelu("_GELU", lambda x: erfc(x * math.sqrt(0.5)), 8, 8)
+    fit_gelu("_GELU_TANH", tanh_tail, 4, 11)
     # These three are in the square of the argument.
     octant, sqrt = (math.pi / 4) ** 2, np.sqrt
     fit("_SIN", lambda s: (np.sin(sqrt(s)) / sqrt(s) - 1) / s, lambda s: s, 1e-6, octant, 3)

@@ -20,6 +20,11 @@ EXACT = {
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
     **{f"a{name}h": getattr(np, f"arc{name}h") for name in ("sin", "cos", "tan")},
 }
+GELUS = {
+    "gelu": lambda x: x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+RELATIVE = [name for name in FUNCTIONS if name not in GELUS]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -38,7 +43,7 @@ def samples():
     return np.concatenate([anywhere, *ordinary, around.ravel().view(np.float32)])
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", RELATIVE)
 def test_an_expansion_is_within_four_ulp(name):
     x = samples()
     exact = EXACT[name](x.astype(np.float64))
@@ -50,7 +55,7 @@ def test_an_expansion_is_within_four_ulp(name):
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", RELATIVE)
 def test_zeros_infinities_and_nan_give_exact_results(name):
     x = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan])
     exact, actual = EXACT[name](x.astype(np.float64)).astype(np.float32), expanded(name, x)
@@ -66,7 +71,29 @@ def test_a_bounded_function_never_passes_one(name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_reference_is_the_function_itself(name):
     x, values = var("x", F64), np.linspace(0.01, 6, 50)
-    np.testing.assert_allclose(evaluate(unary(name, x), {x: values}), EXACT[name](values), 1e-14)
+    exact = (EXACT | GELUS)[name](values)
+    np.testing.assert_allclose(evaluate(unary(name, x), {x: values}), exact, 1e-14)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("name", GELUS)
+def test_gelu_is_within_four_ulp_of_its_argument(name, dtype):
+    x = np.concatenate([samples()[::4], [0, np.inf, -np.inf, np.nan]]).astype(dtype.numpy)
+    exact, actual = GELUS[name](x.astype(np.float64)), expanded(name, x, dtype)
+    finite = np.isfinite(exact)
+    assert (np.abs(actual - exact) / np.spacing(np.abs(x)))[finite].max() <= 4
+    np.testing.assert_array_equal(actual[~finite], exact[~finite])
+
+
+@pytest.mark.parametrize("name", GELUS)
+def test_gelu_errs_less_than_its_parts_and_vanishes_on_the_left(name):
+    x, values = var("x", F32), np.linspace(-8, 8, 100_001, dtype=np.float32)
+    curve = unary("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    parts = x * 0.5 * ((unary("erf", x / math.sqrt(2)) if name == "gelu" else curve) + 1)
+    exact = GELUS[name](values.astype(np.float64))
+    by_parts = evaluate(parts, {x: values})  # with a correctly rounded erf or tanh
+    assert np.abs(expanded(name, values) - exact).max() <= np.abs(by_parts - exact).max()
+    assert np.abs(expanded(name, np.float32([-9, -1e3, -3e38]))).max() < 1e-15
 
 
 @pytest.mark.parametrize(("dtype", "epsilon"), [(F16, 2.0**-10), (BF16, 2.0**-7)])
@@ -84,7 +111,7 @@ def test_nested_functions_all_expand():
     assert evaluate(result, {x: np.float32(0)}) == pytest.approx(0.6)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", RELATIVE)
 def test_double_precision_is_within_four_ulp(name):
     rng = np.random.default_rng(0)
     anywhere = rng.integers(0, 1 << 64, 10_000, np.uint64).view(np.float64)

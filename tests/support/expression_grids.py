@@ -149,6 +149,8 @@ def _agree(value, actual, expected):
         with np.errstate(all="ignore"):
             error = np.abs(actual.astype(np.float64) - expected)
             ulp = np.spacing(np.abs(expected))
+        if value.op.startswith("gelu"):  # it cancels, so below 1/2 its error is an absolute one
+            ulp = np.maximum(ulp, 2.0**-53 if value.dtype.bits == 64 else 2.0**-24)
         flushed = (np.abs(expected) < np.finfo(F32.numpy).tiny) & (actual == 0)
         return both_nan | (actual == expected) | (error <= 4 * ulp) | flushed
     # NumPy leaves open which of two zeros is the lesser.

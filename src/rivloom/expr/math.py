@@ -1,15 +1,17 @@
 """Elementary functions, each with its exact meaning and an expansion into plain arithmetic.
 
 An expansion is within 4 ulp wherever the result is a normal number, and treats infinities and NaN
-as the reference does. A subnormal result may become zero. Those that activations use do not divide
-in f32, since a vector division costs as much as a whole expansion.
+as the reference does. A subnormal result may become zero. The two GELUs cancel to the left of zero,
+as their definitions do, so theirs is 4 ulp of the argument. Those that activations use do not
+divide in f32, since a vector division costs as much as a whole expansion.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -49,7 +51,21 @@ _LOG_ERFC = (
     -1.1283792, -0.636615, -0.10283348, 0.019408708, -0.00039253698,
     -0.0010420952, 0.00025520008, -2.6742177e-06, -4.5296742e-06,
 )
+_GELU = (
+    -0.19947103, -0.1392631, -0.0058929627, 0.026309798,
+    0.0011276557, -0.004161851, 0.001029603, -8.067012e-05,
+)
+_GELU_END = 4.303122
+_GELU_TANH = (
+    -0.39893982, -0.23879945, 0.045632765, 0.07394425, -0.0055788807, -0.014218308,
+    -0.015143123, 0.02495658, -0.013137411, 0.0031903882, -0.0003031212,
+)
+_GELU_TANH_END = 2.7117105
 # fmt: on
+
+GELU_SLOPE = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+"""`gelu_tanh` is x * (1 + tanh(slope * (x + cubic * x**3))) / 2."""
 
 _LN2 = float(np.float32(math.log(2)))
 _LN2_REST = math.log(2) - _LN2
@@ -121,6 +137,39 @@ def _sigmoid(x: Expr) -> Expr:
     return select(x < 0, power * reciprocal, reciprocal)
 
 
+def _gelu(x: Expr, root: Sequence[float], end: float, squarings: int) -> Expr:
+    """max(x, 0) less |x| times the tail of the distribution. The tail falls too steeply for a short
+    polynomial, but its fourth or eighth root does not. That polynomial is zero at `end`."""
+    half = x * 0.5
+    size = unary("abs", half)
+    bounded = minimum(size, end)
+    tail = polynomial(bounded, (1, *root))
+    for _ in range(squarings):
+        tail = tail * tail
+    # Unlike a maximum, the sum keeps a NaN, and makes one of -inf as the definition does.
+    return fma(-bounded, tail, half + size)
+
+
+def _exact_erf(x: Array) -> Array:
+    return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x))
+
+
+def _exact_gelu(x: Array) -> Array:
+    return np.asarray(x * 0.5 * (1 + _exact_erf(x * math.sqrt(0.5))))
+
+
+def _exact_gelu_tanh(x: Array) -> Array:
+    return np.asarray(x / (1 + np.exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x**3))))
+
+
+def _double_gelu(x: Expr) -> Expr:
+    return x * fma(unary("erf", x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+def _double_gelu_tanh(x: Expr) -> Expr:
+    return x * unary("sigmoid", x * fma(x * x, GELU_CUBIC, 1) * (2 * GELU_SLOPE))
+
+
 def _expm1(x: Expr) -> Expr:
     """Half the result is built first, since 2**n itself may overflow."""
     bounded = clamped(x, -20, 89)
@@ -159,8 +208,16 @@ FUNCTIONS: dict[str, Function] = {
     "log": Function(np.log, _log, double.log),
     "log1p": _for_both(np.log1p, _log1p),
     "tanh": Function(np.tanh, _tanh, double.tanh),
-    "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), _erf, double.erf),
+    "erf": Function(_exact_erf, _erf, double.erf),
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), _sigmoid, double.sigmoid),
+    "gelu": Function(
+        _exact_gelu, partial(_gelu, root=_GELU, end=_GELU_END, squarings=3), _double_gelu
+    ),
+    "gelu_tanh": Function(
+        _exact_gelu_tanh,
+        partial(_gelu, root=_GELU_TANH, end=_GELU_TANH_END, squarings=2),
+        _double_gelu_tanh,
+    ),
     "sin": _for_both(np.sin, trigonometry.sin),
     "cos": _for_both(np.cos, trigonometry.cos),
     "tan": _for_both(np.tan, trigonometry.tan),
