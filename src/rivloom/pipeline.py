@@ -24,7 +24,9 @@ from rivloom.graph.passes.fuse import fuse
 from rivloom.graph.passes.layout import Layouts, choose_layouts
 from rivloom.graph.passes.narrow_types import replace_narrow_types
 from rivloom.graph.passes.place_widenings import place_widenings
+from rivloom.graph.passes.recover_gelu import recover_gelu
 from rivloom.graph.passes.recover_norms import recover_norms
+from rivloom.graph.passes.recover_rotary import recover_rotary
 from rivloom.graph.passes.separate_outputs import separate_outputs
 from rivloom.graph.printer import format_graph
 from rivloom.graph.rewrite import in_every_body
@@ -52,6 +54,8 @@ def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Gr
         "dead-code": everywhere(remove_dead_code),
         "fold-padding": everywhere(fold_padding),
         "fold-batch-norm": everywhere(fold_batch_norm),
+        "recover-gelu": everywhere(recover_gelu),
+        "recover-rotary": everywhere(recover_rotary),
         "recover-norms": everywhere(recover_norms),
         "expand-composites": everywhere(expand_composites, keep=has_rowwise_kernel),
         "narrow-types": partial(replace_narrow_types, narrow=narrow),
