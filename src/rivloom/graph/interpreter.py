@@ -74,6 +74,8 @@ def _effort(op: Op, shapes: Sequence[tuple[int, ...]], results: int) -> tuple[in
     match op:
         case ops.Reduce():
             return results, prod(shapes[0])
+        case ops.Sort():
+            return results, 4 * results * shapes[0][op.axis].bit_length()
         case ops.MatMul():
             return max(results, *map(prod, shapes)), results * shapes[0][-1]
         case ops.Scatter():

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from rivloom.expr import Array, Dim, DType, Expr, as_dim, greatest, product, substitute, var, walk
 from rivloom.expr.dtypes import INDEX
 from rivloom.graph import ops
-from rivloom.graph.interpreter import apply_view
+from rivloom.graph.interpreter import FOLD_LIMIT, apply_view
 from rivloom.graph.ir import Shape, axes_of
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.nest import Axis, new_axis
@@ -113,6 +113,8 @@ def _weights(builder: KernelBuilder, element: Expr, axes: Sequence[Axis]) -> Wei
     static = static and element.variables <= {axis.variable for axis in axes}
     if not static or element.op != "load" or not builder.problem.inputs[element.value].is_constant:
         return None
+    if greatest(product(shape)) > max(FOLD_LIMIT, builder.problem.inputs[element.value].size):
+        return None  # packing would write out a vast broadcast
     renamed = dict(zip((axis.variable for axis in axes), axes_of(shape), strict=True))
     view = ops.View(shape, substitute(element, renamed).args)
     return Weights(element.value, lambda data: apply_view(view, data, {}))
