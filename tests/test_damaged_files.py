@@ -51,7 +51,19 @@ def of_ones(shape, op, inputs="ones", **attributes):
 VAST = 1 << 20
 OUTLANDISH = {
     "a sum of ones": of_ones([VAST, VAST], "ReduceSum"),
-    "a product of ones": of_ones([VAST // 128] * 2, "MatMul", "ones ones"),
+    "a product of ones": of_ones([VAST // 128 + 1] * 2, "MatMul", "ones ones"),
+    "weights of ones": model(
+        [node("Expand", "one shape", "w"), node("MatMul", "x w", "y")],
+        {"one": 1.0, "shape": [1 << 16] * 2, "x": (1, 1 << 16)},
+    ),
+    "a shape of ones": model(
+        [node("Expand", "one count", "shape"), node("Reshape", "x shape", "y")],
+        {"one": 1, "count": [1 << 26], "x": (1,)},
+    ),
+    "a window of many axes": single(
+        "MaxPool", (1, 1, *[3] * 6), kernel_shape=[2] * 6, pads=[1] * 12
+    ),
+    "antialiasing": single("Resize", (1 << 30,), None, [1e-8], mode="linear", antialias=1),
     "a convolution of ones": of_ones([1, 1, 4096, 4096], "Conv", "ones ones"),
     "a window of constants": of_ones(
         [1, 1, 2], "MaxPool", kernel_shape=[1 << 31], pads=[1 << 30] * 2

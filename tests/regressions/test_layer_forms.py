@@ -102,3 +102,7 @@ def test_scratch_for_a_packed_operand_holds_either_side_of_a_cache_block(past):
     rows, depth, columns = 9, 128 + past, 64 + past
     proto = single("MatMul", (rows, depth), (depth, columns))
     check(proto, np.matmul, settings={"memory.l1.size": "4 KiB", "memory.l2.size": "16 KiB"})
+
+
+def test_antialiasing_may_blend_thousands_of_neighbours():
+    check(single("Resize", (2, 1500, 3), None, None, [2, 2, 3], mode="linear", antialias=1))

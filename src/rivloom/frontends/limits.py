@@ -19,6 +19,9 @@ from rivloom.graph.ir import TensorType, Value
 MOST_ELEMENTS = 1 << 40
 """Far more than any memory holds, and few enough that index arithmetic cannot overflow."""
 MOST_AXES = 32
+MOST_WINDOW_AXES = 5
+MOST_SHAPE_VALUES = 1 << 16
+"""In an input that is read as a list, such as a shape or the sizes of a split."""
 MOST_NODES = 1_000_000
 DEEPEST_NESTING = 24
 """Of bodies and function calls together."""

@@ -61,8 +61,8 @@ def refusing(where: str, format: str = "ONNX") -> Iterator[None]:
         raise Error(f"{where}: it needs more memory than there is") from error
     except _SIGNS_OF_DAMAGE as error:
         cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        while earlier := cause.__cause__ or cause.__context__:
+            cause = earlier
         raise Error(
             f"{where}: it does not seem to be valid {format} ({str(cause).strip()[:200]})"
         ) from error

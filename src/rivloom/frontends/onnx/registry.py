@@ -27,6 +27,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from rivloom.errors import Error
 from rivloom.expr import Expr, as_dim
+from rivloom.frontends.limits import MOST_SHAPE_VALUES
 from rivloom.frontends.onnx.containers import Nothing, Operand, Tensors
 from rivloom.frontends.onnx.reader import read_tensor
 from rivloom.frontends.symbolic import SymbolicBuilder
@@ -166,6 +167,8 @@ def known_elements(
             "Export the model with a constant there.",
             builder.inputs_behind(value),
         )
+    if elements.size > MOST_SHAPE_VALUES:
+        raise Error(f"its input {role!r} has more than the limit of {MOST_SHAPE_VALUES:,} values")
     if value.data is not None:
         return tuple(elements.ravel().tolist())
     if not symbolic:

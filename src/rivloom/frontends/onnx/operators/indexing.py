@@ -47,7 +47,8 @@ def slice_(
     steps: Ints | None = None,
 ) -> Value:
     if builder.elements(starts) is not None and builder.elements(ends) is not None:
-        firsts, stops = (known_elements(builder, v, "", symbolic=True) for v in (starts, ends))
+        firsts = known_elements(builder, starts, "starts", symbolic=True)
+        stops = known_elements(builder, ends, "ends", symbolic=True)
         return known_slice(builder, x, firsts, stops, axes, steps)
     count = fixed(starts.type.size, "'starts'")
     if (starts.shape, ends.shape) != ((count,), (count,)):

@@ -57,6 +57,9 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 
 _LONGEST_AXIS = 1 << 20
+_MOST_WEIGHTS = 1 << 24
+_MOST_SEPARATE_TAPS = 8
+"""Antialiasing can take thousands, which are gathered together and summed."""
 _ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
@@ -262,6 +265,13 @@ def _blend(builder: Builder, x: Value, stretch: _Stretch, method: _Method) -> Va
         raise Error(f"mode {method.mode!r} is not supported for tensors of {x.dtype}")
     axis, size = stretch.axis, fixed(stretch.size, "an interpolated axis")
     indices, weights = _taps(greatest(x.shape[axis]), size, stretch.scale, method)
+    if len(indices) > _MOST_SEPARATE_TAPS:
+        shares = constant(weights.reshape(weights.shape + (1,) * (x.rank - axis - 1)))
+        neighbours = take(builder, widened(builder, x), constant(indices), axis)
+        products = builder.elementwise(
+            weighted, neighbours, convert(builder, shares, neighbours.dtype)
+        )
+        return convert(builder, total_of(builder, "add", products, [axis]), x.dtype)
     terms = [
         builder.elementwise(
             lambda a, weight: a * weight,
@@ -279,6 +289,8 @@ def _taps(extent: int, size: int, scale: float, method: _Method) -> tuple[Array,
     positions = _positions(extent, size, scale, method.coordinates)
     narrowing = min(scale, 1) if method.antialias else 1
     reach = math.ceil((1 if method.mode == "linear" else 2) / narrowing)
+    if 2 * reach * size > _MOST_WEIGHTS:
+        raise Error(f"interpolating {extent:,} elements to {size:,} takes over 2**24 weights")
     indices = np.floor(positions) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(indices - positions) * narrowing
     if method.mode == "linear":

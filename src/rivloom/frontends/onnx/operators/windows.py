@@ -29,6 +29,7 @@ from rivloom.frontends.axes import (
     one_each,
     per_channel,
 )
+from rivloom.frontends.limits import MOST_WINDOW_AXES
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, sum_type, widened
 from rivloom.frontends.onnx.operators.indexing import pad
@@ -44,6 +45,8 @@ def _windows(x: Value, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints) 
     count = len(sizes)
     if not count or x.rank != count + 2:
         raise Error(f"a kernel of shape {list(sizes)} does not fit {x.type}")
+    if count > MOST_WINDOW_AXES:
+        raise Error(f"its window has {count} axes, more than the limit of {MOST_WINDOW_AXES}")
     strides = tuple(one_each("strides", strides or (1,) * count, count))
     dilations = tuple(one_each("dilations", dilations or (1,) * count, count))
     pads = tuple(one_each("pads", pads or (0,) * 2 * count, 2 * count))
