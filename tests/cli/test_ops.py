@@ -90,7 +90,7 @@ def test_a_memory_that_is_too_small_is_an_obstacle(ops):
 def test_a_tflite_model_is_surveyed_too(ops, tmp_path):
     x = tflite_models.Tensor((4, 6))
     (tmp_path / "m.tflite").write_bytes(
-        tflite_models.single("CUMSUM", [x, tflite_models.ints(0)], x)
+        tflite_models.single("MATRIX_SET_DIAG", [x, tflite_models.ints(0)], x)
     )
     status, report = ops(None, str(tmp_path / "m.tflite"), "--json")
     assert (status, found(report)) == (1, [("operator", ["t2"])])

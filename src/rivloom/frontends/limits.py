@@ -33,6 +33,22 @@ _FOLDED_PER_STORED_BYTE = 32
 """Enough to turn 4-bit weights into f32 in a few steps."""
 
 
+def require_nodes(count: int) -> None:
+    if count > MOST_NODES:
+        raise Error(
+            f"with its functions inlined it has more than the limit of {MOST_NODES:,} "
+            "nodes. Split it, or state what repeats as a Loop."
+        )
+
+
+def require_nesting(depth: int) -> None:
+    if depth > DEEPEST_NESTING:
+        raise Error(
+            f"its bodies and function calls nest deeper than the limit of {DEEPEST_NESTING}, "
+            "or a function calls itself"
+        )
+
+
 def require_size(type: TensorType, subject: str) -> None:
     if type.rank > MOST_AXES:
         raise Error(f"{subject} has {type.rank} axes, more than the limit of {MOST_AXES}")

@@ -29,6 +29,11 @@ class Multiplier:
     residue: Array | int = 0
     """A further 31 bits of the fraction, for `scale_rounding_once`."""
 
+    @property
+    def short_fraction(self) -> Array:
+        """The fraction, rounded to 15 bits."""
+        return np.asarray(np.minimum(self.fraction + (1 << 15) >> 16, 0x7FFF))
+
     @staticmethod
     def nearest(factor: ArrayLike) -> Multiplier:
         factor = np.asarray(factor, np.float64)
@@ -78,6 +83,17 @@ def shift_to_nearest(value: Expr, amount: Expr | int) -> Expr:
     return (value >> amount - 1) + 1 >> 1
 
 
+def shift_away_from_zero(value: Expr, amount: int) -> Expr:
+    """`value / 2**amount`, to the nearest integer with ties away from zero."""
+    return shift_to_nearest(value + (value >> 31), amount) if amount else value
+
+
+def scale_stepwise(value: Expr, fraction: Expr, up: Expr, down: Expr) -> Expr:
+    """Shifts up, multiplies and shifts down. The product and the last shift each round."""
+    product = multiply_fractions(value << up, fraction)
+    return select(down < 1, product, shift_to_nearest(product + (product >> 31), down))
+
+
 def shift_left_saturating(value: Expr, amount: int) -> Expr:
     limit = LARGEST >> amount
     return select(value > limit, LARGEST, select(value < -limit, -LARGEST - 1, value << amount))
@@ -94,10 +110,6 @@ def scale_rounding_twice(
     left, right = np.maximum(multiplier.exponent, 0), np.maximum(-multiplier.exponent, 0)
     fraction = multiplier.fraction
 
-    def stepwise(value: Expr, by: Expr, up: Expr, down: Expr) -> Expr:
-        product = multiply_fractions(value << up, by)
-        return select(down < 1, product, shift_to_nearest(product + (product >> 31), down))
-
     def at_once(value: Expr, by: Expr, up: Expr, tie: Expr, halves: Expr, down: Expr) -> Expr:
         """With two bits to spare, the upper half is twice the product, and one sum rounds twice."""
         doubled = binary("mulh", value << up, by)
@@ -106,7 +118,7 @@ def scale_rounding_twice(
         return doubled + halves >> down
 
     if bound << int(left.max()) >= 1 << 29 or right.max() > 29:
-        return builder.elementwise(stepwise, x, *map(table, (fraction, left, right)))
+        return builder.elementwise(scale_stepwise, x, *map(table, (fraction, left, right)))
     ties, halves = np.where(right > 0, -2, 0) * (not rectified), (1 << right) | 1
     return builder.elementwise(
         at_once, x, *map(table, (fraction, left + 2, ties, halves, right + 1))

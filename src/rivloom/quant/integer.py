@@ -67,13 +67,8 @@ def contract(
     x_zero, weights_zero = (smallest_form(zero) for zero in zero_points)
     weights = _factor(builder, weights, weights_zero)
     is_conv = isinstance(op, ops.Conv)
-    axes = tuple(range(1, weights.rank)) if is_conv else (weights.rank - 2,)
     is_padded = isinstance(op, ops.Conv) and any(w.before or w.after for w in op.windows)
-    if weights.data is None:
-        bound = 255 * 255 * prod(greatest(weights.shape[axis]) for axis in axes)
-    else:
-        magnitudes = np.abs(weights.data, dtype=np.int16).sum(axes, np.int64)
-        bound = 255 * int(magnitudes.max(initial=0))
+    bound = 255 * weight_bound(op, weights, largest=255)
     if bias is not None:
         known = LARGEST if bias.data is None else np.abs(bias.data, dtype=np.int64).max(initial=0)
         bound += int(known)
@@ -83,7 +78,7 @@ def contract(
     else:
         # Every output meets every weight, so the zero point's share can leave the inner loop.
         total = builder.apply(op, x, weights)
-        shares: Array = weights.data.sum(axes, np.int32, keepdims=True)
+        shares: Array = weights.data.sum(_summed_axes(op, weights), np.int32, keepdims=True)
         bias = builder.elementwise(
             lambda b, zero, share: b - cast(zero, I32) * share,
             bias or builder.scalar(0, I32),
@@ -93,6 +88,20 @@ def contract(
     if bias is not None:
         total = builder.elementwise(lambda a, b: a + b, total, smallest_form(bias))
     return Sums(total, min(bound, LARGEST))
+
+
+def _summed_axes(op: ops.Conv | ops.MatMul, weights: Value) -> tuple[int, ...]:
+    return tuple(range(1, weights.rank)) if isinstance(op, ops.Conv) else (weights.rank - 2,)
+
+
+def weight_bound(op: ops.Conv | ops.MatMul, weights: Value, largest: int) -> int:
+    """A bound on the sum of the magnitudes of the weights that one output meets. Those that
+    are not constant are taken to be as large as `largest`."""
+    axes = _summed_axes(op, weights)
+    if weights.data is None:
+        return largest * prod(greatest(weights.shape[axis]) for axis in axes)
+    magnitudes = np.abs(weights.data, dtype=f"i{2 * weights.data.itemsize}")
+    return int(magnitudes.sum(axes, np.int64).max(initial=0))
 
 
 def _factor(builder: GraphBuilder, x: Value, zero_point: Value) -> Value:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 
-from rivloom.expr import DType, Expr, cast, maximum, minimum, rint, select
+from rivloom.expr import DType, Expr, binary, cast, maximum, minimum, rint, select
 from rivloom.expr.dtypes import F32, I32, I64
 from rivloom.graph.builder import GraphBuilder
 from rivloom.graph.ir import Graph, Value
@@ -42,6 +42,13 @@ def quantize(
     def element(real: Expr, step: Expr, zero: Expr) -> Expr:
         return rounded(cast(real, step.dtype) / step, zero, saturate=saturate)
 
+    return quantize_by(builder, element, x, scale, zero_point)
+
+
+def quantize_by(
+    builder: GraphBuilder, element: Callable[..., Expr], x: Value, scale: Value, zero_point: Value
+) -> Value:
+    """A `Quantize` whose arithmetic is `element` of the three."""
     inputs = _spread(builder, x, scale, zero_point)
     return builder.apply(Quantize("quantize", (), _body(element, inputs)), *inputs)
 
@@ -83,6 +90,11 @@ def rounded(
     return cast(
         rint(clamp(steps, cast(low - zero, F32), cast(high - zero, F32)), I32) + zero, dtype
     )
+
+
+def nearest_integer(x: Expr, limits: tuple[int, int]) -> Expr:
+    """As an i32 within `limits`, with ties away from zero. The addend is the f32 below a half."""
+    return cast(clamp(x + binary("copysign", 0.5 - 2**-25, x), *limits), I32)
 
 
 def clamp(value: Expr, low: Expr | float, high: Expr | float) -> Expr:

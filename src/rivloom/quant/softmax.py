@@ -1,7 +1,8 @@
-"""Softmax of 8-bit integers, giving the very bits that TFLite's reference kernel does.
+"""Softmax of 8- and 16-bit integers, giving the very bits that TFLite's reference kernels do.
 
-That fixes each step: the exponential and the reciprocal are gemmlowp's fixed-point approximations.
-The exponential has only 256 possible arguments, so it is tabulated at compile time.
+That fixes each step. For 8 bits the exponential and the reciprocal are gemmlowp's fixed-point
+approximations, and the first has only 256 possible arguments, so it is tabulated at compile time.
+For 16 bits both are interpolated in tables.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from rivloom.errors import Error
 from rivloom.expr import Array, Expr, cast, const, equal, minimum, select, var
-from rivloom.expr.dtypes import I32
+from rivloom.expr.dtypes import I16, I32
 from rivloom.expr.evaluate import evaluate
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
@@ -22,9 +23,13 @@ from rivloom.quant.fixed_point import (
     Multiplier,
     fraction_of,
     multiply_fractions,
+    scale_rounding_twice,
     shift_left_saturating,
     shift_to_nearest,
 )
+from rivloom.quant.ops import clamp
+from rivloom.quant.tables import chords, interpolated
+from rivloom.quant.wide import saturated
 
 _ARGUMENT_BITS, _SUM_BITS = 5, 12
 """The integer bits of the exponential's argument, and of the sum of a row."""
@@ -47,6 +52,29 @@ def softmax(builder: GraphBuilder, x: Value, scale: float) -> Value:
         return cast(minimum(steps + low, high), x.dtype)
 
     return builder.elementwise(share, powers, inverse, zeros)
+
+
+def wide_softmax(builder: GraphBuilder, x: Value, scale: float) -> Value:
+    """Of an i16 tensor, along the last axis. The result counts 32768ths."""
+    last, (low, high), span = [x.rank - 1], I16.limits, 65535
+    exponential = chords(np.exp, np.float64(10 / span), high, 2 / span)
+    reciprocal = chords(lambda a: 1 / (1 + a), np.float64(1 / span), low, 2 / span)
+    wide = builder.elementwise(lambda a: cast(a, I32), x)
+    peak = builder.reduce("max", wide, last)
+    distances = builder.elementwise(lambda a, top: cast(a, I32) - top, x, peak)
+    scaled = scale_rounding_twice(builder, distances, Multiplier.nearest(scale / (10 / span)), span)
+    arguments = builder.elementwise(lambda a: saturated(a + high), scaled)
+    powers = interpolated(builder, exponential, arguments)
+    total = builder.reduce("add", powers, last)
+    zeros = builder.elementwise(lambda a: _leading_zeros(a, least_bits=14), total)
+    mantissas = builder.elementwise(
+        lambda a, n: saturated(shift_to_nearest(a << n - 1, 14) - (3 << 15)), total, zeros
+    )
+
+    def share(power: Expr, factor: Expr, headroom: Expr) -> Expr:
+        return cast(clamp(shift_to_nearest(power * factor, 31 - headroom), 0, high), I16)
+
+    return builder.elementwise(share, powers, interpolated(builder, reciprocal, mantissas), zeros)
 
 
 def _powers(scale: float) -> Array:
@@ -83,10 +111,10 @@ def _exponential_near_zero(x: Expr) -> Expr:
     return centre + multiply_fractions(centre, offset + shift_to_nearest(doubled, 1))
 
 
-def _leading_zeros(total: Expr) -> Expr:
-    """Of a sum that is at least 1, as the row's largest element makes it."""
+def _leading_zeros(total: Expr, least_bits: int = 32 - _SUM_BITS) -> Expr:
+    """Of a sum of at least `least_bits` bits, as the row's largest element makes it."""
     count = const(1, I32)
-    for bit in range(32 - _SUM_BITS, 31):
+    for bit in range(least_bits, 31):
         count -= total - (1 << bit) >> 31
     return count
 

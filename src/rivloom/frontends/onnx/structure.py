@@ -9,8 +9,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from rivloom.errors import Error
-from rivloom.frontends.limits import DEEPEST_NESTING, MOST_NODES
+from rivloom.frontends.limits import require_nesting, require_nodes
 
 _Function = tuple[str, str, str]
 
@@ -20,11 +19,7 @@ def require_structure(model: onnx.ModelProto) -> None:
     known: dict[tuple[_Function, int], int] = {}
 
     def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
-        if depth > DEEPEST_NESTING:
-            raise Error(
-                f"its bodies and function calls nest deeper than the limit of {DEEPEST_NESTING}, "
-                "or a function calls itself"
-            )
+        require_nesting(depth)
         total = 0
         for node in nodes:
             total += 1
@@ -35,11 +30,7 @@ def require_structure(model: onnx.ModelProto) -> None:
             for attribute in node.attribute:
                 bodies = [attribute.g] if attribute.HasField("g") else attribute.graphs
                 total += sum(count(body.node, depth + 1) for body in bodies)
-            if total > MOST_NODES:
-                raise Error(
-                    f"with its functions inlined it has more than the limit of {MOST_NODES:,} "
-                    "nodes. Split it, or state what repeats as a Loop."
-                )
+            require_nodes(total)
         return total
 
     count(model.graph.node, 0)

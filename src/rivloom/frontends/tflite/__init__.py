@@ -8,12 +8,12 @@ import numpy as np
 
 from rivloom.errors import Error
 from rivloom.frontends.inputs import bind_inputs
+from rivloom.frontends.limits import require_size
 from rivloom.frontends.tflite import operators  # noqa: F401  (fills the table of operators)
 from rivloom.frontends.tflite.builder import Builder, require_operators
 from rivloom.frontends.tflite.reader import read_model, refusing
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Model, TensorType
-from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.options import Bindings
 
 __all__ = ["import_model"]
@@ -37,13 +37,14 @@ def import_model(path: Path, bindings: Bindings) -> Model:
                 builder.scope[tensor] = constant(consts[name], name)
             else:
                 type = TensorType(tensor.dtype, bound.shapes[name])
+                require_size(type, f"input {name!r}")
                 builder.scope[tensor] = builder.input(name, type)
         ports = graph.inputs + graph.outputs
         return Model(
-            remove_dead_code(builder.finish(builder.translate(graph))),
+            builder.finish(builder.translate(graph)),
             tuple(tensor.name for tensor in graph.outputs),
             bound.dims,
-            (*bound.notices, *builder.notices),
+            (*bound.notices, *dict.fromkeys(builder.notices)),
             consts,
             scales={x.name: (x.scale, x.zero_point) for x in ports if x.is_quantized},
         )

@@ -10,21 +10,34 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import tflite
+from numpy.typing import ArrayLike
 
 from rivloom.errors import Error
-from rivloom.expr import Expr, greatest, maximum, minimum
+from rivloom.expr import Dim, Expr, as_dim, maximum, minimum
+from rivloom.expr.dtypes import I8, I16, U8
+from rivloom.frontends import limits
+from rivloom.frontends.axes import fixed
+from rivloom.frontends.lookup import component
+from rivloom.frontends.symbolic import SymbolicBuilder
+from rivloom.frontends.tflite.idioms import simplified
 from rivloom.frontends.tflite.reader import Operation, Subgraph, Tensor, name_in, refusing
 from rivloom.graph import ops
-from rivloom.graph.builder import GraphBuilder, constant
-from rivloom.graph.ir import Value
+from rivloom.graph.builder import constant
+from rivloom.graph.ir import Graph, Value
+from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.quant import integer
+from rivloom.quant.fixed_point import Multiplier, scale_rounding_twice
+from rivloom.quant.tables import away_from_zero
 
 PLANAR = ":nchw"
 """After an image's name, it names the same image with its channels first."""
+ROWS = ":rows"
+"""After a product's name, it names the same elements as the primitive shapes them."""
 
 Translation = Callable[..., Value | Sequence[Value]]
 _Function = TypeVar("_Function", bound=Translation)
@@ -35,8 +48,8 @@ ACTIVATIONS = {
     "RELU": (0, math.inf),
     "RELU6": (0, 6),
     "RELU_N1_TO_1": (-1, 1),
+    "RELU_0_TO_1": (0, 1),
 }
-_MOST_ELEMENTS = 1 << 31
 
 
 def operator(*names: str) -> Callable[[_Function], _Function]:
@@ -49,35 +62,82 @@ def operator(*names: str) -> Callable[[_Function], _Function]:
 
 def require_operators(graph: Subgraph) -> None:
     """Refuse, all at once, the operators that are not in the table."""
-    if unknown := Counter(op.kind for op in graph.operations if op.kind not in OPERATORS):
+    if unknown := Counter(op.kind for op in graph.all_operations if op.kind not in OPERATORS):
         listed = ", ".join(f"{kind!r} ({count} node(s))" for kind, count in unknown.items())
         raise Error(f"unsupported operators: {listed}. Convert the model without them.")
 
 
-class Builder(GraphBuilder):
+@dataclass
+class Spending:
+    """What the whole model has used of its limits."""
+
+    folding: limits.FoldingBudget
+    operations: int = 0
+    rounds: int = 0
+
+
+class Builder(SymbolicBuilder):
     operation: Operation
     """The one that is being translated."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, outer: Builder | None = None) -> None:
+        """With `outer`, it builds a body of that one's current operation."""
+        super().__init__(outer)
+        self.source = outer.source if outer else ""
         self.scope: dict[Tensor, Value] = {}
-        self.notices: list[str] = []
+        self.notices: list[str] = outer.notices if outer else []
+        self.spent: Spending = (
+            outer.spent if outer else Spending(limits.FoldingBudget(limits.MOST_FOLDED_BYTES))
+        )
         self.padded: dict[Tensor, tuple[Value, ops.Pad]] = {}
         """The images that are another with zeros around it, which a convolution need not read."""
         self._planar: dict[Value, Value] = {}
+        self._writers: dict[Tensor, Operation] = {}
+        self._nameable: set[Tensor] = set()
 
     def translate(self, graph: Subgraph) -> list[Value]:
+        """Append the main graph's operations. Its inputs are in scope."""
+        self.take_names(graph)
+        return self._translate(graph)
+
+    def take_names(self, graph: Subgraph) -> None:
+        """`verify` finds a tensor by its name, so only the main graph's unique ones are given."""
         names = Counter(tensor.name for tensor in graph.tensors)
-        for operation in graph.operations:
-            self.operation, self.source = operation, operation.name
-            with refusing(f"node {self.source!r} ({operation.kind})"):
-                found = OPERATORS[operation.kind](self, *operation.inputs)
-                results = [found] if isinstance(found, Value) else found
-                for tensor, value in zip(operation.outputs, results, strict=True):
-                    _check_result(tensor, value)
-                    is_unique = names[tensor.name] == 1
-                    self.scope[tensor] = self._named(value, tensor.name) if is_unique else value
+        self._nameable = {tensor for tensor in graph.tensors if names[tensor.name] == 1}
+
+    def inline(self, graph: Subgraph, arguments: Sequence[Value]) -> list[Value]:
+        """Append the operations of a body, and give its outputs."""
+        if [x.dtype for x in graph.inputs] != [x.dtype for x in arguments]:
+            raise Error("its inputs are not those that its subgraph takes")
+        self.scope.update(zip(graph.inputs, arguments, strict=True))
+        return self._translate(graph)
+
+    def _translate(self, graph: Subgraph) -> list[Value]:
+        for operation in simplified(graph):
+            self.append(operation)
         return [self.read(tensor) for tensor in graph.outputs]
+
+    def append(self, operation: Operation) -> None:
+        self.operation, self.source = operation, operation.name
+        with refusing(f"node {self.source!r} ({operation.kind})"):
+            self.spent.operations += 1
+            limits.require_nodes(self.spent.operations)
+            found = OPERATORS[operation.kind](self, *operation.inputs)
+            results = [found] if isinstance(found, Value) else list(found)
+            self.source = operation.name
+            for tensor, value in zip(operation.outputs, results, strict=True):
+                if value.dtype is not tensor.dtype:
+                    raise Error(f"giving {tensor.dtype} from these inputs is not supported")
+                limits.require_size(value.type, "its result")
+                takes_name = tensor in self._nameable and results.count(value) == 1
+                self.scope[tensor] = self._named(value, tensor.name) if takes_name else value
+                self._writers[tensor] = operation
+                self._unnamed.pop(value, None)  # naming it later would replace it
+            given = (self.scope[x] for x in operation.inputs if x in self.scope)
+            self.spent.folding.charge(results, given)
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        return remove_dead_code(super().finish(outputs))
 
     def _named(self, value: Value, name: str) -> Value:
         planar, named = self._planar.get(value), self.name(value, name)
@@ -98,19 +158,40 @@ class Builder(GraphBuilder):
 
     def read(self, tensor: Tensor) -> Value:
         if tensor not in self.scope:
-            if tensor.data is None:
+            data = np.empty(tensor.shape, tensor.dtype.numpy) if 0 in tensor.shape else tensor.data
+            if data is None:
                 raise Error(f"nothing in the model defines {tensor.name!r}")
-            self.scope[tensor] = constant(tensor.data, tensor.name)
+            self.scope[tensor] = stored = constant(data, tensor.name)
+            limits.require_size(stored.type, f"tensor {tensor.name!r}")
+            self.spent.folding.credit(stored)
         return self.scope[tensor]
 
     def known(self, tensor: Tensor) -> list[Any]:
-        """The elements of an input that decides a shape."""
+        """The elements of an input that must be constant."""
         if (data := self.read(tensor).data) is None:
-            raise Error(
-                f"its input {tensor.name!r} must be known at compile time. "
-                "Convert the model with a constant there, or fix the dimensions with --dim."
-            )
+            raise unknown(tensor)
         return list(data.ravel().tolist())
+
+    def sizes(self, tensor: Tensor) -> list[Dim]:
+        """The elements of an input that decides a shape. They may depend on the dimensions."""
+        if (elements := self.elements(self.read(tensor))) is None:
+            raise unknown(tensor)
+        return [as_dim(element) for element in elements.ravel().tolist()]
+
+    def entries(self, tensor: Tensor) -> list[Dim | Value]:
+        """The elements of a vector of positions: known where they can be, and elsewhere scalars."""
+        vector, writer = self.read(tensor), self._writers.get(tensor)
+        if self.elements(vector) is not None:
+            return list(self.sizes(tensor))
+        count = fixed(vector.type.size, "a vector of positions")
+        if count > limits.MOST_AXES:
+            raise Error(f"{tensor.name!r} has more positions than a tensor has axes")
+        if count > 1 and vector.rank == 1 and writer and writer.kind in ("CONCATENATION", "PACK"):
+            return [entry for part in writer.inputs if part for entry in self.entries(part)]
+        return [component(self, self.reshape(vector, [count]), 0, at) for at in range(count)]
+
+    def is_input(self, value: Value) -> bool:
+        return value in self._inputs
 
     def zero_point(self, tensor: Tensor) -> Value:
         return self.scalar(tensor.zero_point, tensor.dtype)
@@ -123,9 +204,18 @@ class Builder(GraphBuilder):
         image = self.reshape(image, (1,) * (4 - image.rank) + image.shape)
         return self._planar.get(image) or self.transpose(image, (0, 3, 1, 2))
 
+    def named_after_result(self, value: Value, suffix: str) -> Value:
+        has_name = self.result in self._nameable
+        return self.name(value, self.result.name + suffix) if has_name else value
+
+    def reshaped_result(self, rows: Value, shape: Sequence[Dim]) -> Value:
+        """A reshape leaves no tensor of its own, so `verify` must be able to find its input."""
+        is_same = rows.shape == tuple(shape)
+        return rows if is_same else self.reshape(self.named_after_result(rows, ROWS), shape)
+
     def interleaved(self, planar: Value) -> Value:
         """The inverse of `planar`."""
-        planar = self.name(planar, self.result.name + PLANAR)
+        planar = self.named_after_result(planar, PLANAR)
         image = self.transpose(planar, (0, 2, 3, 1))
         self._planar[image] = planar
         return image
@@ -137,15 +227,22 @@ class Builder(GraphBuilder):
             return function(*values)
         return self.interleaved(function(*map(self.planar, values)))
 
-    def is_quantized(self, *inputs: Tensor) -> bool:
+    def is_quantized(self, *inputs: Tensor, most_bits: int = 16) -> bool:
         """Whether these and the result are quantized. They must be all of one type."""
         tensors = (*inputs, self.result)
         if len({(x.dtype, x.is_quantized) for x in tensors}) > 1:
             types = " and ".join(dict.fromkeys(x.dtype.name for x in tensors))
             raise Error(f"it mixes {types}. Convert the model to float, or fully to int8.")
-        if self.result.is_quantized and self.result.dtype.bits != 8:
-            raise Error(f"quantized {self.result.dtype} is not supported. Convert it to int8.")
+        for x in tensors:
+            require_storage(x, most_bits)
         return self.result.is_quantized
+
+    def steps(self, value: Value, tensor: Tensor) -> Value:
+        """The i32 distance of a quantized tensor's `value` from its zero point."""
+        return integer.centred(self, value, self.zero_point(tensor))
+
+    def rescaled(self, steps: Value, factor: ArrayLike, bound: int) -> Value:
+        return scale_rounding_twice(self, steps, Multiplier.nearest(factor), bound)
 
     def activation(self) -> tuple[float, float]:
         """The limits that the operation's fused activation sets."""
@@ -155,27 +252,45 @@ class Builder(GraphBuilder):
             raise Error(f"the fused activation {name} is not supported")
         return ACTIVATIONS[name]
 
-    def clamped(self, x: Value, limits: tuple[float, float]) -> Value:
+    def clamped(self, x: Value, bounds: tuple[float, float]) -> Value:
         def element(value: Expr) -> Expr:
-            value = maximum(value, limits[0]) if limits[0] > -math.inf else value
-            return minimum(value, limits[1]) if limits[1] < math.inf else value
+            value = maximum(value, bounds[0]) if bounds[0] > -math.inf else value
+            return minimum(value, bounds[1]) if bounds[1] < math.inf else value
 
-        return x if limits == ACTIVATIONS["NONE"] else self.elementwise(element, x)
+        return x if bounds == ACTIVATIONS["NONE"] else self.elementwise(element, x)
 
-    def stored_limits(self, limits: tuple[float, float]) -> tuple[int, int]:
+    def stored_limits(self, bounds: tuple[float, float]) -> tuple[int, int]:
         """Real limits as values of the quantized result."""
-        steps = np.array(limits, np.float32) / np.float32(self.result.scale)
-        nearest = np.trunc(steps.astype(np.float64) + np.copysign(0.5, steps))
-        low, high = np.clip(nearest + self.result.zero_point, *self.result.dtype.limits)
+        steps = np.array(bounds, np.float32) / np.float32(self.result.scale)
+        low, high = np.clip(
+            away_from_zero(steps) + self.result.zero_point, *self.result.dtype.limits
+        )
         return int(low), int(high)
 
-    def stored(self, steps: Value, limits: tuple[float, float]) -> Value:
+    def stored(self, steps: Value, bounds: tuple[float, float] = ACTIVATIONS["NONE"]) -> Value:
         """The quantized result, from its i32 distance from the zero point."""
-        return integer.stored(self, steps, self.zero_point(self.result), self.stored_limits(limits))
+        return integer.stored(self, steps, self.zero_point(self.result), self.stored_limits(bounds))
 
 
-def _check_result(declared: Tensor, value: Value) -> None:
-    if value.dtype is not declared.dtype:
-        raise Error(f"giving {declared.dtype} from these inputs is not supported")
-    if math.prod(map(greatest, value.shape)) > _MOST_ELEMENTS:
-        raise Error(f"its result {value.type} has more than the limit of 2**31 elements")
+def unknown(tensor: Tensor) -> Error:
+    return Error(
+        f"its input {tensor.name!r} must be known at compile time. "
+        "Convert the model with a constant there, or fix the dimensions with --dim."
+    )
+
+
+def require_floats(*tensors: Tensor | None) -> None:
+    if others := [x.dtype for x in tensors if x and not x.dtype.is_float]:
+        raise Error(f"it is supported for floats, but not for {others[0]}")
+
+
+def require_storage(x: Tensor, most_bits: int = 16) -> None:
+    if x.is_quantized and (x.dtype not in (I8, U8, I16) or x.dtype.bits > most_bits):
+        raise Error(f"quantized {x.dtype} is not supported. Convert it to int8.")
+    if x.dtype is I16 and x.zero_point:
+        raise Error(f"the zero point of {x.name!r} must be 0, as it is quantized to 16 bits")
+
+
+def reach(x: Tensor) -> int:
+    """A bound on how many steps a quantized tensor lies from its zero point."""
+    return 255 if x.dtype.bits == 8 else 1 << 15

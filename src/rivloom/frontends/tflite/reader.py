@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,21 @@ import tflite
 
 from rivloom.errors import Error
 from rivloom.expr import Array, DType
-from rivloom.expr.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32
+from rivloom.expr.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
+from rivloom.frontends import limits
 from rivloom.frontends.onnx.reader import refusing as refusing_model
 
 _TYPES = {
     "FLOAT16": F16, "FLOAT32": F32, "FLOAT64": F64, "BOOL": BOOL, "INT8": I8, "INT16": I16,
-    "INT32": I32, "INT64": I64, "UINT8": U8, "UINT16": U16, "UINT32": U32,
+    "INT32": I32, "INT64": I64, "UINT8": U8, "UINT16": U16, "UINT32": U32, "UINT64": U64,
+    "INT4": I8,
 }  # fmt: skip
+_BODIES = {
+    "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
+    "STABLEHLO_COMPOSITE": ("DecompositionSubgraphIndex",),
+    "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
+}
+"""The fields of an operator's options that name subgraphs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,25 +62,41 @@ class Tensor:
         return int(self.zero_points[0]) if self.is_quantized else 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operation:
     kind: str
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
     options: Any
     """The schema's table for this kind of operator, if the file has one."""
+    bodies: tuple[Subgraph, ...] = ()
 
     @property
     def name(self) -> str:
         return self.outputs[0].name if self.outputs else self.kind
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subgraph:
     tensors: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
     operations: tuple[Operation, ...]
     outputs: tuple[Tensor, ...]
+
+    @cached_property
+    def size(self) -> int:
+        """How many operations it has, with those of a body counted wherever that is used."""
+        return sum(1 + sum(body.size for body in each.bodies) for each in self.operations)
+
+    @cached_property
+    def depth(self) -> int:
+        return max((1 + body.depth for each in self.operations for body in each.bodies), default=0)
+
+    @cached_property
+    def all_operations(self) -> tuple[Operation, ...]:
+        """Its own and those of its bodies, each once."""
+        inner = (x for each in self.operations for body in each.bodies for x in body.all_operations)
+        return tuple(dict.fromkeys((*self.operations, *inner)))
 
 
 @contextmanager
@@ -83,6 +109,7 @@ def refusing(where: str) -> Iterator[None]:
             raise Error("it is truncated or damaged. Copy or convert it again.") from error
 
 
+@cache
 def name_in(enumeration: type, code: int) -> str:
     """What one of the schema's enumerations calls a number."""
     names = (name for name, value in vars(enumeration).items() if value == code)
@@ -97,12 +124,31 @@ def read_model(path: Path) -> Subgraph:
     model = tflite.Model.GetRootAs(content, 0)
     if not model.SubgraphsLength():
         raise Error("it has no graph")
-    graph = model.Subgraphs(0)
+    known: dict[int, Subgraph] = {}
+
+    def subgraph(at: int, depth: int) -> Subgraph:
+        if not 0 <= at < model.SubgraphsLength():
+            raise Error("a subgraph is missing. Copy or convert the model again.")
+        limits.require_nesting(depth + (known[at].depth if at in known else 0))
+        if at not in known:
+            known[at] = _subgraph(at, model, content, lambda inner: subgraph(inner, depth + 1))
+            limits.require_nodes(known[at].size)
+        return known[at]
+
+    return subgraph(0, 0)
+
+
+def _subgraph(
+    position: int, model: Any, content: bytes, body: Callable[[int], Subgraph]
+) -> Subgraph:
+    graph = model.Subgraphs(position)
+    limits.require_nodes(graph.OperatorsLength())
     tensors = tuple(
         _tensor(graph.Tensors(at), at, model, content) for at in range(graph.TensorsLength())
     )
     operations = tuple(
-        _operation(graph.Operators(at), model, tensors) for at in range(graph.OperatorsLength())
+        _operation(graph.Operators(at), model, tensors, body)
+        for at in range(graph.OperatorsLength())
     )
     inputs, outputs = (
         tuple(tensors[at] for at in integers(ports))
@@ -132,6 +178,10 @@ def _tensor(table: Any, position: int, model: Any, content: bytes) -> Tensor:
         if min(shape, default=0) < 0 or table.Buffer() >= model.BuffersLength():
             raise Error("its shape or its buffer is damaged. Copy or convert the model again.")
         data = _data(model.Buffers(table.Buffer()), content)
+        if type == "INT4" and data.size:
+            data = _unpacked(data)[: math.prod(shape)]
+        elif type == "INT4":
+            raise Error("tensors of INT4 are supported only as constants")
         return Tensor(
             name,
             dtype,
@@ -149,6 +199,11 @@ def _data(buffer: Any, content: bytes) -> Array:
     return _vector(buffer.DataAsNumpy())
 
 
+def _unpacked(pairs: Array) -> Array:
+    """Signed 4-bit numbers as bytes. The first of a pair is in the lower half."""
+    return np.stack([pairs << 4, pairs], -1).view(np.int8).ravel() >> 4
+
+
 def _quantization(table: Any, dtype: DType) -> tuple[Array, Array, int]:
     if table is None or not dtype.is_integer:
         return np.empty(0), np.empty(0), 0
@@ -162,18 +217,29 @@ def _quantization(table: Any, dtype: DType) -> tuple[Array, Array, int]:
     return scales, zeros, table.QuantizedDimension()
 
 
-def _operation(table: Any, model: Any, tensors: tuple[Tensor, ...]) -> Operation:
+def _operation(
+    table: Any, model: Any, tensors: tuple[Tensor, ...], body: Callable[[int], Subgraph]
+) -> Operation:
     if table.OpcodeIndex() >= model.OperatorCodesLength():
         raise Error("an operator's code is damaged. Copy or convert the model again.")
     code = model.OperatorCodes(table.OpcodeIndex())
     kind = name_in(tflite.BuiltinOperator, code.BuiltinCode())
     if kind == "CUSTOM":
         kind += f" {(code.CustomCode() or b'').decode(errors='replace')}"
-    options, stored = None, table.BuiltinOptions()
-    schema = getattr(tflite, name_in(tflite.BuiltinOptions, table.BuiltinOptionsType()), None)
-    if stored is not None and schema is not None:
-        options = schema()
-        options.Init(stored.Bytes, stored.Pos)
+    options = _options(table.BuiltinOptions(), tflite.BuiltinOptions, table.BuiltinOptionsType())
+    if options is None:
+        later = table.BuiltinOptions2()
+        options = _options(later, tflite.BuiltinOptions2, table.BuiltinOptions2Type())
+    bodies = tuple(body(getattr(options, field)()) for field in _BODIES.get(kind, ()))
     inputs = tuple(None if at < 0 else tensors[at] for at in integers(table.InputsAsNumpy()))
     outputs = tuple(tensors[at] for at in integers(table.OutputsAsNumpy()))
-    return Operation(kind, inputs, outputs, options)
+    return Operation(kind, inputs, outputs, options, bodies)
+
+
+def _options(stored: Any, union: type, code: int) -> Any:
+    schema = stored and getattr(tflite, name_in(union, code), None)
+    if schema is None:
+        return None
+    options = schema()
+    options.Init(stored.Bytes, stored.Pos)
+    return options

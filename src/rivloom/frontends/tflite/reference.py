@@ -9,7 +9,7 @@ from typing import Any
 
 from rivloom.errors import Error
 from rivloom.expr import Array
-from rivloom.frontends.tflite.builder import PLANAR
+from rivloom.frontends.tflite.builder import PLANAR, ROWS
 
 
 def run_litert(
@@ -35,8 +35,9 @@ def run_litert(
     results = {}
     for details in interpreter.get_tensor_details() if tensors else ():
         name, index = details["name"], details["index"]
-        if name in tensors:
-            results[name] = interpreter.get_tensor(index)
+        for alias in (name, name + ROWS):
+            if alias in tensors:
+                results[alias] = interpreter.get_tensor(index)
         if name + PLANAR in tensors and len(details["shape"]) == 4:
             results[name + PLANAR] = interpreter.get_tensor(index).transpose(0, 3, 1, 2)
     outputs = interpreter.get_output_details()

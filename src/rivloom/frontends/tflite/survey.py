@@ -5,7 +5,6 @@ The file declares every tensor, so the results of a refused operation can become
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +12,10 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.frontends.survey import Obstacle, Survey, bind_or_guess, merged
 from rivloom.frontends.tflite.builder import OPERATORS, Builder
-from rivloom.frontends.tflite.reader import Operation, Subgraph, read_model, refusing
+from rivloom.frontends.tflite.idioms import simplified
+from rivloom.frontends.tflite.reader import Operation, read_model, refusing
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Model, TensorType
-from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.options import Bindings
 
 
@@ -31,26 +30,28 @@ def survey_tflite(path: Path, bindings: Bindings) -> Survey:
                 if x.name in bound.values
                 else builder.input(x.name, TensorType(x.dtype, bound.shapes[x.name]))
             )
+        builder.take_names(graph)
         wanted = list(graph.outputs)
-        for operation in graph.operations:
-            if obstacle := _translate(builder, graph, operation):
-                obstacles.append(obstacle)
+        for operation in simplified(graph):
+            if found := _translate(builder, operation):
+                obstacles += found
                 wanted += filter(None, operation.inputs)
                 for x in operation.outputs:
                     builder.scope[x] = builder.input(x.name, TensorType(x.dtype, x.shape))
         results = {x.name: builder.scope[x] for x in wanted if x in builder.scope}
-        part = remove_dead_code(builder.finish(list(results.values())))
+        part = builder.finish(list(results.values()))
         model = Model(part, tuple(results), bound.dims) if part.nodes else None
         return Survey(merged(obstacles), model, bound.notices)
 
 
-def _translate(builder: Builder, graph: Subgraph, operation: Operation) -> Obstacle | None:
+def _translate(builder: Builder, operation: Operation) -> list[Obstacle]:
     kind, name = operation.kind, operation.name
-    if kind not in OPERATORS:
-        return Obstacle("operator", f"{kind} is not supported", (name,))
+    inner = (each for body in operation.bodies for each in body.all_operations)
+    if unknown := [each for each in (operation, *inner) if each.kind not in OPERATORS]:
+        return [Obstacle("operator", f"{x.kind} is not supported", (x.name,)) for x in unknown]
     try:
-        builder.translate(replace(graph, operations=(operation,), outputs=()))
+        builder.append(operation)
     except Error as error:
         problem = str(error).removeprefix(f"node {name!r} ({kind}): ")
-        return Obstacle("node", f"{kind}: {problem}", (name,))
-    return None
+        return [Obstacle("node", f"{kind}: {problem}", (name,))]
+    return []

@@ -1,3 +1,16 @@
 """The operators, by family. `rivloom.frontends.tflite.builder` says how to write one."""
 
-from rivloom.frontends.tflite.operators import arithmetic, layers, recurrent, shapes  # noqa: F401
+from rivloom.frontends.tflite.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    constants,
+    control,
+    conversions,
+    indexing,
+    layers,
+    normalization,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+)

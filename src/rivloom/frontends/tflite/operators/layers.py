@@ -1,4 +1,4 @@
-"""Convolutions, dense layers, pools and reductions."""
+"""Convolutions, dense layers and matrix products."""
 
 from __future__ import annotations
 
@@ -9,75 +9,42 @@ import numpy as np
 import tflite
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Array,
-    Dim,
-    Expr,
-    as_dim,
-    as_index,
-    cast,
-    ceildiv,
-    greatest,
-    maximum,
-    product,
-)
-from rivloom.expr.dtypes import I32
-from rivloom.frontends.axes import along, fixed, resolve_axis
-from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
+from rivloom.expr import Dim, Expr, as_dim, ceildiv, const, maximum
+from rivloom.frontends.axes import as_matrices, fixed
+from rivloom.frontends.lookup import move_axis, rows_of
+from rivloom.frontends.tflite.builder import Builder, operator, require_floats
+from rivloom.frontends.tflite.products import Operands, weighted
 from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
-from rivloom.quant import integer
-from rivloom.quant.fixed_point import Multiplier, scale_rounding_once, scale_rounding_twice
-from rivloom.quant.ops import clamp
+
+_MOST_PHASES = 4096
 
 
-def _windows(
+def sliding(
     builder: Builder, x: Value, sizes: Sequence[Dim], dilations: Sequence[int] = (1, 1)
 ) -> tuple[ops.Window, ...]:
-    options, windows = builder.options, []
-    strides = options.StrideH(), options.StrideW()
-    for extent, size, stride, dilation in zip(x.shape[2:], sizes, strides, dilations, strict=True):
-        window = ops.Window(fixed(size, "a kernel"), stride, dilation)
-        if options.Padding() == tflite.Padding.SAME:
-            reach = (ceildiv(extent, stride) - 1) * stride + window.span
-            total = fixed(as_dim(maximum(reach - extent, 0)), "SAME padding")
-            window = replace(window, before=total // 2, after=total - total // 2)
-        windows.append(window)
-    return tuple(windows)
+    """The windows that the operation's strides and padding give a planar image."""
+    options = builder.options
+    depth = [options.StrideD()] if len(sizes) == 3 else []
+    strides = *depth, options.StrideH(), options.StrideW()
+    sides = zip(x.shape[2:], sizes, strides, dilations, strict=True)
+    return tuple(_window(builder, *side) for side in sides)
 
 
-def _weighted(
-    builder: Builder,
-    op: ops.Conv | ops.MatMul,
-    operands: tuple[Value, Value],
-    tensors: tuple[Tensor, Tensor, Tensor | None],
-    channel_axis: int,
-) -> Value:
-    """`op`, its bias and its activation. `channel_axis` is that of the weights in the file."""
-    (x, weights, bias), rank = tensors, operands[0].rank
-    addend = along(builder, builder.read(bias), 1, rank) if bias else None
-    if not builder.is_quantized(x, weights):
-        total = builder.apply(op, *operands)
-        total = builder.elementwise(lambda a, b: a + b, total, addend) if addend else total
-        return builder.clamped(total, builder.activation())
-    if weights.scales.size > 1 and (weights.axis != channel_axis or weights.zero_points.any()):
-        raise Error("weights with several scales need one for each output channel, about zero")
-    zero_points = builder.zero_point(x), builder.zero_point(weights)
-    sums = integer.contract(builder, replace(op, accumulator=I32), operands, zero_points, addend)
-    scales: Array = weights.scales.reshape(-1, *[1] * (rank - 2))
-    # The reference kernels for uint8 multiply the two scales as f32.
-    precision = np.float64 if x.dtype.is_signed else np.float32
-    factor = np.multiply(scales, x.scale, dtype=precision).astype(np.float64) / builder.result.scale
-    limits = builder.activation()
-    if isinstance(op, ops.Conv):
-        multiplier, rectified = Multiplier.nearest(factor), limits[0] == 0
-        steps = scale_rounding_twice(
-            builder, sums.value, multiplier, sums.bound, rectified=rectified
-        )
-    else:  # the reference kernel for dense layers multiplies in f64
-        steps = scale_rounding_once(builder, sums.value, Multiplier.agreeing(factor), sums.bound)
-    return builder.stored(steps, limits)
+def _window(builder: Builder, extent: Dim, size: Dim, stride: int, dilation: int = 1) -> ops.Window:
+    window = ops.Window(fixed(size, "a kernel"), stride, dilation)
+    if min(window.size, stride, dilation) < 1:
+        raise Error("kernel sizes, strides and dilations must be positive")
+    if builder.options.Padding() != tflite.Padding.SAME:
+        return window
+    reach = (ceildiv(extent, stride) - 1) * stride + window.span
+    total = fixed(as_dim(maximum(reach - extent, 0)), "SAME padding")
+    return replace(window, before=total // 2, after=total - total // 2)
+
+
+def _read(builder: Builder, bias: Tensor | None) -> Value | None:
+    return builder.read(bias) if bias else None
 
 
 @operator("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -88,7 +55,7 @@ def conv(builder: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = Non
     )
     image = builder.planar(builder.read(x))
     dilations = options.DilationHFactor(), options.DilationWFactor()
-    windows = _windows(builder, image, filters.shape[2:], dilations)
+    windows = sliding(builder, image, filters.shape[2:], dilations)
     if x in builder.padded:
         image, pad = builder.padded[x]
         windows = tuple(
@@ -96,8 +63,74 @@ def conv(builder: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = Non
             for window, before, after in zip(windows, pad.before[2:], pad.after[2:], strict=True)
         )
     op = ops.Conv(windows, fixed(as_dim(image.shape[1] // filters.shape[1]), "channels"), x.dtype)
-    axis = 3 if is_depthwise else 0
-    return builder.interleaved(_weighted(builder, op, (image, filters), (x, weights, bias), axis))
+    operands = Operands(image, filters, _read(builder, bias), x, weights, 3 if is_depthwise else 0)
+    return builder.interleaved(weighted(builder, op, operands))
+
+
+@operator("CONV_3D")
+def conv_3d(builder: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Value:
+    require_floats(x, weights)
+    options, volume = builder.options, builder.transpose(builder.read(x), (0, 4, 1, 2, 3))
+    filters = builder.transpose(builder.read(weights), (4, 3, 0, 1, 2))
+    dilations = options.DilationDFactor(), options.DilationHFactor(), options.DilationWFactor()
+    op = ops.Conv(sliding(builder, volume, filters.shape[2:], dilations), 1, x.dtype)
+    y = weighted(builder, op, Operands(volume, filters, _read(builder, bias), x, weights, 4))
+    return builder.transpose(y, (0, 2, 3, 4, 1))
+
+
+@operator("TRANSPOSE_CONV")
+def transpose_conv(
+    builder: Builder, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor | None = None
+) -> Value:
+    """Outputs that are a stride apart meet the same taps. So one convolution of the input gives
+    each such phase as channels of its own, and no product is spent on the zeros between inputs."""
+    options, image, kernel = builder.options, builder.planar(builder.read(x)), builder.read(weights)
+    batch, *extents, filters = builder.sizes(shape)
+    sides = zip(extents, kernel.shape[1:3], (options.StrideH(), options.StrideW()), strict=True)
+    rows, columns = forward = [_window(builder, *side) for side in sides]
+    given = (batch, *map(ops.Window.outputs, forward, extents), filters)
+    if given != (image.shape[0], *image.shape[2:], kernel.shape[0]):
+        raise Error(f"its result cannot have the shape {builder.sizes(shape)}")
+    phases = rows.stride * columns.stride
+    if phases > _MOST_PHASES:
+        raise Error(f"strides whose product is above {_MOST_PHASES} are not supported")
+    addend = builder.broadcast(builder.read(bias), (phases, filters)) if bias else None
+    scales = np.tile(weights.scales, phases if weights.scales.size > 1 else 1)
+    by_phase = _by_phase(builder, kernel, weights.zero_point, rows, columns)
+    operands = Operands(image, by_phase, addend, x, replace(weights, scales=scales), 0)
+    y = weighted(builder, ops.Conv(tuple(map(_backward, forward, extents)), 1, x.dtype), operands)
+
+    def source(item: Expr, filter: Expr, row: Expr, column: Expr) -> list[Expr]:
+        row, column = row + rows.before % rows.stride, column + columns.before % columns.stride
+        phase = row % rows.stride * columns.stride + column % columns.stride
+        return [item, phase * filters + filter, row // rows.stride, column // columns.stride]
+
+    return builder.interleaved(builder.gather_by(y, source, (batch, filters, *extents)))
+
+
+def _backward(forward: ops.Window, extent: Dim) -> ops.Window:
+    """The window that gives all phases of the `extent` outputs that `forward` would read."""
+    taps, first = -(-forward.size // forward.stride), forward.before // forward.stride
+    beyond = (extent - 1 + forward.before) // forward.stride + 1 - forward.outputs(extent)
+    after = fixed(as_dim(maximum(beyond, 0)), "a transposed convolution's result")
+    return ops.Window(taps, before=taps - 1 - first, after=after)
+
+
+def _by_phase(
+    builder: Builder, kernel: Value, zero: int, rows: ops.Window, columns: ops.Window
+) -> Value:
+    """(filters, height, width, channels) as (phases * filters, channels, *taps reversed)."""
+    spare = (0, -rows.size % rows.stride, -columns.size % columns.stride, 0)
+    kernel = builder.apply(ops.Pad((0,) * 4, spare, const(zero, kernel.dtype)), kernel)
+    filters, height, width, channels = kernel.shape
+    down, across = height // rows.stride, width // columns.stride
+
+    def source(p: Expr, q: Expr, filter: Expr, channel: Expr, s: Expr, t: Expr) -> list[Expr]:
+        row, column = (down - 1 - s) * rows.stride + p, (across - 1 - t) * columns.stride + q
+        return [filter, row, column, channel]
+
+    shape = (rows.stride, columns.stride, filters, channels, down, across)
+    return rows_of(builder, builder.gather_by(kernel, source, shape), 3)
 
 
 @operator("FULLY_CONNECTED")
@@ -108,72 +141,28 @@ def fully_connected(
     if options and options.WeightsFormat():
         raise Error("shuffled weights are not supported")
     units, depth = matrix.shape
-    operands = (
+    left, right = (
         builder.reshape(rows, (rows.type.size // depth, depth)),
         builder.transpose(matrix, (1, 0)),
     )
-    y = _weighted(builder, ops.MatMul(x.dtype), operands, (x, weights, bias), 0)
-    return builder.reshape(y, (*rows.shape[:-1], units)) if options and options.KeepNumDims() else y
+    y = weighted(
+        builder, ops.MatMul(x.dtype), Operands(left, right, _read(builder, bias), x, weights, 0)
+    )
+    keeps_axes = options and options.KeepNumDims()
+    return builder.reshaped_result(y, (*rows.shape[:-1], units)) if keeps_axes else y
 
 
-@operator("MAX_POOL_2D", "AVERAGE_POOL_2D")
-def pool(builder: Builder, x: Tensor) -> Value:
-    """Like the reference kernels, it takes a quantized result to have its input's scale."""
-    image, options = builder.planar(builder.read(x)), builder.options
-    windows = _windows(builder, image, (options.FilterHeight(), options.FilterWidth()))
-    is_quantized = builder.is_quantized(x)
-    if builder.operation.kind == "MAX_POOL_2D":
-        y = builder.apply(ops.Pool("max", windows), image)
-    else:
-        wide = builder.elementwise(lambda a: cast(a, I32), image) if is_quantized else image
-        total = builder.apply(ops.Pool("add", windows), wide)
-        counts = _counts(builder, wide, windows)
-        y = builder.elementwise(
-            _rounded_quotient if is_quantized else Expr.__truediv__, total, counts
-        )
-    if not is_quantized:
-        return builder.interleaved(builder.clamped(y, builder.activation()))
-    limits = builder.stored_limits(builder.activation())
-    return builder.interleaved(builder.elementwise(lambda a: cast(clamp(a, *limits), x.dtype), y))
+@operator("BATCH_MATMUL")
+def batch_matmul(builder: Builder, a: Tensor, b: Tensor) -> Value:
+    def oriented(x: Value, is_adjoint: bool) -> Value:
+        return move_axis(builder, x, x.rank - 1, x.rank - 2) if is_adjoint else x
 
-
-def _counts(builder: Builder, image: Value, windows: tuple[ops.Window, ...]) -> Value:
-    """How many taps of each window fall inside the image."""
-    if not any(window.before or window.after for window in windows):
-        return builder.scalar(windows[0].size * windows[1].size, image.dtype)
-    ones = builder.broadcast(builder.scalar(1, image.dtype), (1, 1, *image.shape[2:]))
-    return builder.apply(ops.Pool("add", windows), ones)
-
-
-def _rounded_quotient(total: Expr, count: Expr) -> Expr:
-    """Ties go away from zero."""
-    sign = total >> 31
-    return (total + ((count >> 1 ^ sign) - sign)) / count
-
-
-@operator("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
-def reduce(builder: Builder, x: Tensor, positions: Tensor) -> Value:
-    value, kind = builder.read(x), builder.operation.kind
-    axes = sorted({resolve_axis(axis, value.rank) for axis in builder.known(positions)})
-    count = product(value.shape[axis] for axis in axes) if kind == "MEAN" else 1
-    if kind.startswith("REDUCE"):
-        y = builder.reduce(kind[-3:].lower(), value, axes)
-    elif builder.is_quantized(x):
-        y = _quantized_mean(builder, x, axes, fixed(count, "a quantized mean"))
-    else:
-        total = builder.reduce("add", value, axes)
-        divisor = builder.generate(lambda: cast(as_index(count), x.dtype), ())
-        y = builder.elementwise(Expr.__truediv__, total, divisor) if kind == "MEAN" else total
-    kept = [extent for axis, extent in enumerate(y.shape) if axis not in axes]
-    return y if builder.options.KeepDims() else builder.reshape(y, kept)
-
-
-def _quantized_mean(builder: Builder, x: Tensor, axes: Sequence[int], count: int) -> Value:
-    """The division by the count goes into the multiplier, whose fraction it truncates."""
-    ratio = Multiplier.nearest(x.scale / builder.result.scale)
-    shift = min(count.bit_length() - 1, 31 + int(ratio.exponent))
-    multiplier = Multiplier(np.asarray((ratio.fraction << shift) // count), ratio.exponent - shift)
-    terms = integer.centred(builder, builder.read(x), builder.zero_point(x))
-    bound = 255 * greatest(product(terms.shape[axis] for axis in axes))
-    steps = scale_rounding_twice(builder, builder.reduce("add", terms, axes), multiplier, bound)
-    return builder.stored(steps, ACTIVATIONS["NONE"])
+    options = builder.options
+    left, right = (
+        oriented(builder.read(a), options.AdjX()),
+        oriented(builder.read(b), options.AdjY()),
+    )
+    channel_axis = right.rank - 1 - options.AdjY()
+    left, right, shape = as_matrices(builder, left, right)
+    y = weighted(builder, ops.MatMul(a.dtype), Operands(left, right, None, a, b, channel_axis))
+    return builder.reshaped_result(y, shape)

@@ -10,8 +10,7 @@ from rivloom.errors import Error
 from rivloom.expr import Expr, as_index, cast, unary
 from rivloom.expr.dtypes import BOOL, F32, I32
 from rivloom.frontends.axes import slice_axis
-from rivloom.frontends.tflite.builder import Builder, operator
-from rivloom.frontends.tflite.operators.arithmetic import logistic, require_floats
+from rivloom.frontends.tflite.builder import Builder, operator, require_floats
 from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder
@@ -73,11 +72,11 @@ def _step(source: str, inputs: Sequence[Value], recurrent: Value, clip: float) -
     admit, keep, fresh, show = (slice_axis(body, gates, 1, units, n * units) for n in range(4))
 
     def remembered(old: Expr, i: Expr, f: Expr, g: Expr) -> Expr:
-        new = logistic(f) * old + logistic(i) * unary("tanh", g)
+        new = unary("sigmoid", f) * old + unary("sigmoid", i) * unary("tanh", g)
         return clamp(new, -clip, clip) if clip > 0 else new
 
     cell = body.elementwise(remembered, cell, admit, keep, fresh)
-    hidden = body.elementwise(lambda c, o: logistic(o) * unary("tanh", c), cell, show)
+    hidden = body.elementwise(lambda c, o: unary("sigmoid", o) * unary("tanh", c), cell, show)
     outputs = body.apply(ops.Scatter(), outputs, time, body.reshape(hidden, (1, *hidden.shape)))
     time = body.elementwise(lambda t: t + 1, time)
     more = body.elementwise(

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 import numpy as np
+import tflite
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, const, product
-from rivloom.frontends.axes import fixed, resolve_axis, slice_axis
+from rivloom.expr import Dim, Expr, as_dim, const, least, maximum, minimum, product
+from rivloom.expr.dtypes import U8
+from rivloom.frontends.axes import fixed, resolve_axes, resolve_axis, slice_axis
+from rivloom.frontends.lookup import with_axis
 from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
 from rivloom.frontends.tflite.reader import Tensor, integers
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
+from rivloom.quant.ops import clamp
+from rivloom.quant.tables import away_from_zero, tabulated
 
 
 @operator("RESHAPE")
 def reshape(builder: Builder, x: Tensor, shape: Tensor | None = None) -> Value:
     value = builder.read(x)
-    sizes = builder.known(shape) if shape else integers(builder.options.NewShapeAsNumpy())
-    if min(sizes, default=0) < -1:
+    sizes = builder.sizes(shape) if shape else integers(builder.options.NewShapeAsNumpy())
+    if min(map(least, sizes), default=0) < -1:
         raise Error(f"{list(sizes)} is not a shape")
     rest = product(size for size in sizes if size != -1)
     return builder.reshape(value, [value.type.size // rest if n == -1 else n for n in sizes])
@@ -32,26 +39,16 @@ def squeeze(builder: Builder, x: Tensor) -> Value:
     return builder.reshape(value, [n for axis, n in enumerate(value.shape) if axis not in axes])
 
 
-def _expanded(builder: Builder, x: Value, axis: int) -> Value:
-    return builder.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
-
-
 @operator("EXPAND_DIMS")
 def expand_dims(builder: Builder, x: Tensor, axis: Tensor) -> Value:
     value = builder.read(x)
-    return _expanded(builder, value, resolve_axis(builder.known(axis)[0], value.rank + 1))
+    return with_axis(builder, value, resolve_axis(builder.known(axis)[0], value.rank + 1))
 
 
 @operator("TRANSPOSE")
 def transpose(builder: Builder, x: Tensor, order: Tensor) -> Value:
     value = builder.read(x)
     return builder.transpose(value, [resolve_axis(a, value.rank) for a in builder.known(order)])
-
-
-@operator("SHAPE")
-def shape(builder: Builder, x: Tensor) -> Value:
-    sizes = [fixed(extent, "its input") for extent in builder.read(x).shape]
-    return constant(np.array(sizes, builder.result.dtype.numpy))
 
 
 @operator("PAD", "PADV2")
@@ -62,15 +59,70 @@ def pad(builder: Builder, x: Tensor, widths: Tensor, fill: Tensor | None = None)
     if value.rank != 4 or any(before[::3] + after[::3]):
         return builder.apply(ops.Pad(before, after, element), value)
     image, op = builder.planar(value), ops.Pad((0, 0, *before[1:3]), (0, 0, *after[1:3]), element)
+    builder.padded.pop(builder.result, None)
     if element.value == zero:
         builder.padded[builder.result] = image, op
     return builder.interleaved(builder.apply(op, image))
 
 
+@operator("MIRROR_PAD")
+def mirror_pad(builder: Builder, x: Tensor, widths: Tensor) -> Value:
+    value, amounts = builder.read(x), builder.known(widths)
+    edge = int(builder.options.Mode() == tflite.MirrorPadMode.SYMMETRIC)
+    sides = list(zip(amounts[::2], value.shape, amounts[1::2], strict=True))
+    if any(min(a, b) < 0 or max(a, b) >= least(extent) + edge for a, extent, b in sides):
+        raise Error(f"{value.type} cannot be mirrored by {amounts}")
+
+    def source(index: Expr, before: int, extent: Dim, after: int) -> Expr:
+        position = maximum(index - before, before - edge - index)
+        position = minimum(position, 2 * extent - 2 + edge - position)
+        # The clamp changes no value, but it lets the interval prove the access safe.
+        return clamp(position, 0, extent - 1) if before or after else index
+
+    return builder.gather_by(
+        value,
+        lambda *at: [source(index, *side) for index, side in zip(at, sides, strict=True)],
+        [a + extent + b for a, extent, b in sides],
+    )
+
+
+@operator("BROADCAST_TO")
+def broadcast_to(builder: Builder, x: Tensor, shape: Tensor) -> Value:
+    return builder.broadcast(builder.read(x), builder.sizes(shape))
+
+
+@operator("TILE")
+def tile(builder: Builder, x: Tensor, multiples: Tensor) -> Value:
+    value = builder.read(x)
+    pairs = list(zip(builder.sizes(multiples), value.shape, strict=True))
+    apart = builder.gather_by(value, lambda *at: at[1::2], [n for pair in pairs for n in pair])
+    return builder.reshape(apart, [count * extent for count, extent in pairs])
+
+
+@operator("REVERSE_V2")
+def reverse(builder: Builder, x: Tensor, axes: Tensor) -> Value:
+    value = builder.read(x)
+    for axis in resolve_axes(builder.known(axes), value.rank):
+        value = slice_axis(builder, value, axis, value.shape[axis], value.shape[axis] - 1, -1)
+    return value
+
+
 def _of_one_scale(builder: Builder, inputs: tuple[Tensor, ...]) -> list[Value]:
-    if len({(x.scale, x.zero_point) for x in (*inputs, builder.result) if x.is_quantized}) > 1:
-        raise Error("joining tensors of different scales is not supported")
-    return [builder.read(x) for x in inputs]
+    """The inputs in the result's scale. TFLite converts those of uint8 alone, and in f32."""
+    result = builder.result
+
+    def converted(x: Tensor) -> Value:
+        is_quantized = x.is_quantized and result.is_quantized
+        if not is_quantized or (x.scale, x.zero_point) == (result.scale, result.zero_point):
+            return builder.read(x)
+        if x.dtype is not U8 or builder.operation.kind == "PACK":
+            raise Error("joining tensors of different scales is not supported")
+        factor = np.float32(x.scale) * (1 / np.float32(result.scale))
+        real = np.arange(256, dtype=np.float32) * factor - x.zero_point * factor
+        table = np.clip(away_from_zero(real) + result.zero_point, 0, 255).astype(np.uint8)
+        return builder.pointwise(lambda v: tabulated(builder, lambda _: constant(table), v), x)
+
+    return list(map(converted, inputs))
 
 
 @operator("CONCATENATION")
@@ -89,7 +141,7 @@ def concatenation(builder: Builder, *inputs: Tensor) -> Value:
 def pack(builder: Builder, *inputs: Tensor) -> Value:
     values = _of_one_scale(builder, inputs)
     axis = resolve_axis(builder.options.Axis(), values[0].rank + 1)
-    return builder.apply(ops.Concat(axis), *(_expanded(builder, x, axis) for x in values))
+    return builder.apply(ops.Concat(axis), *(with_axis(builder, x, axis) for x in values))
 
 
 def _parts(builder: Builder, x: Value, axis: int) -> list[Value]:
@@ -107,32 +159,20 @@ def split(builder: Builder, axis: Tensor, x: Tensor) -> list[Value]:
     return _parts(builder, value, resolve_axis(builder.known(axis)[0], value.rank))
 
 
+@operator("SPLIT_V")
+def split_by_sizes(builder: Builder, x: Tensor, parts: Tensor, axis: Tensor) -> list[Value]:
+    value, given = builder.read(x), builder.known(parts)
+    at = resolve_axis(builder.known(axis)[0], value.rank)
+    sizes = [value.shape[at] - sum(given) - 1 if size == -1 else size for size in given]
+    *starts, total = accumulate(sizes, initial=0)
+    if as_dim(total) != value.shape[at] or min(map(least, sizes)) < 0:
+        raise Error(f"axis {at} of {value.type} cannot be split into {given}")
+    return [slice_axis(builder, value, at, *part) for part in zip(sizes, starts, strict=True)]
+
+
 @operator("UNPACK")
 def unpack(builder: Builder, x: Tensor) -> list[Value]:
     value = builder.read(x)
     axis = resolve_axis(builder.options.Axis(), value.rank)
     rest = value.shape[:axis] + value.shape[axis + 1 :]
     return [builder.reshape(part, rest) for part in _parts(builder, value, axis)]
-
-
-@operator("STRIDED_SLICE")
-def strided_slice(
-    builder: Builder, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor
-) -> Value:
-    value, options = builder.read(x), builder.options
-    if options.EllipsisMask() or options.NewAxisMask() or options.Offset():
-        raise Error("ellipsis_mask, new_axis_mask and offset are not supported")
-    kept: list[Dim] = []
-    bounds = list(zip(*map(builder.known, (begin, end, strides)), strict=True))
-    for axis, (start, stop, step) in enumerate(bounds):
-        start = None if options.BeginMask() >> axis & 1 else start
-        stop = None if options.EndMask() >> axis & 1 else stop
-        if options.ShrinkAxisMask() >> axis & 1:
-            position = range(fixed(value.shape[axis], "a sliced axis"))[start or 0]
-            value = slice_axis(builder, value, axis, 1, position)
-            continue
-        if (start, stop, step) != (None, None, 1):
-            taken = range(fixed(value.shape[axis], "a sliced axis"))[start:stop:step]
-            value = slice_axis(builder, value, axis, len(taken), taken.start, step)
-        kept.append(value.shape[axis])
-    return builder.reshape(value, (*kept, *value.shape[len(bounds) :]))
