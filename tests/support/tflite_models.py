@@ -59,7 +59,7 @@ def ints(values):
     return Tensor(data.shape, np.int32, data=data)
 
 
-def options(name, **fields):
+def options(name, /, **fields):
     table = getattr(schema, f"{name}OptionsT")()
     for field, value in fields.items():
         assert hasattr(table, field)
@@ -100,7 +100,8 @@ def _subgraph(graph, model):
 def _tensor(tensor, position, model):
     table, buffer = schema.TensorT(), schema.BufferT()
     table.name, table.shape, table.buffer = f"t{position}", list(tensor.shape), len(model.buffers)
-    table.type = getattr(schema.TensorType, np.dtype(tensor.dtype).name.upper())
+    name = tensor.dtype if isinstance(tensor.dtype, str) else np.dtype(tensor.dtype).name
+    table.type = getattr(schema.TensorType, name.upper())
     table.shapeSignature = list(tensor.signature) or None
     if tensor.scale is not None:
         table.quantization = parameters = schema.QuantizationParametersT()

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rivloom.expr import Expr, cast, maximum, select, unary
-from rivloom.expr.dtypes import F32, I8
+from rivloom.expr import Expr, cast, fma, maximum, select, unary
+from rivloom.expr.dtypes import F32, I8, I32
 from rivloom.graph.builder import GraphBuilder
 from rivloom.graph.ir import Value
-from rivloom.quant.ops import nearest_integer, quantize_by
+from rivloom.quant.ops import clamp, nearest_integer, quantize_by
 
 
 class Quantized(NamedTuple):
@@ -34,25 +34,22 @@ def quantize_asymmetric(builder: GraphBuilder, x: Value, axes: Sequence[int]) ->
         builder.elementwise(lambda a: maximum(a, 0), builder.reduce("max", side, axes))
         for side in sides
     )
-    scale = builder.elementwise(_step, below, above)
+    span = builder.elementwise(lambda a, b: select(a + b > 0, a + b, 255), below, above)
+    scale = builder.elementwise(lambda a: a / 255, span)
     inverse = builder.elementwise(lambda a: 1 / a, scale)
-    zero = builder.elementwise(lambda a, step: _as_byte(a / step - 128), below, scale)
+    zero = builder.elementwise(_zero_point, below, span)
     return Quantized(quantize_by(builder, _stored, x, inverse, zero), scale, zero)
 
 
-def _step(below: Expr, above: Expr) -> Expr:
-    """`(below + above) / 255`. TFLite has f64 for it, so what f32 rounds away is put back."""
-    span = below + above
-    share = span - below
-    lost = (below - (span - share)) + (above - share)
-    estimate = span / 255
-    rest = span - estimate * 256 + estimate + lost
-    return select(span > 0, estimate + rest / 255, 1)
+def _zero_point(below: Expr, span: Expr) -> Expr:
+    """The integer nearest to `255 * below / span - 128`. TFLite has f64 for it, so the side of the
+    tie is found from a remainder, which f32 holds more closely than the quotient."""
+    whole = cast(below / span * 255, I32)
+    excess = fma(cast(whole, F32) + 0.5, -span, below * 256) - below
+    goes_up = (excess > 0) | (excess >= 0) & (whole >= 128)
+    return cast(clamp(whole + cast(goes_up, I32) - 128, *I8.limits), I8)
 
 
 def _stored(real: Expr, inverse: Expr, zero: Expr) -> Expr:
-    return _as_byte(real * inverse + cast(zero, F32))
-
-
-def _as_byte(steps: Expr) -> Expr:
-    return cast(nearest_integer(steps, I8.limits), I8)
+    steps = nearest_integer(real * inverse, (-256, 256))
+    return cast(clamp(steps + cast(zero, I32), *I8.limits), I8)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rivloom.expr import Array, Expr, cast, minimum, select
-from rivloom.expr.dtypes import I16, I32
+from rivloom.expr.dtypes import I8, I16, I32
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
 from rivloom.graph.ir import Value
@@ -29,9 +29,9 @@ def away_from_zero(x: Array) -> Array:
 
 def tabulated(builder: GraphBuilder, function: Callable[[Value], Value], x: Value) -> Value:
     """`function` of an 8-bit tensor, looked up among its results for all 256 values."""
-    low, high = x.dtype.limits
-    results = function(constant(np.arange(low, high + 1).astype(x.dtype.numpy)))
-    positions = builder.elementwise(lambda a: cast(a, I16) - low, x)
+    results = function(constant(np.arange(256).astype(x.dtype.numpy)))
+    # A negative index counts from the end, which is where its byte's entry is.
+    positions = x if x.dtype is I8 else builder.elementwise(lambda a: cast(a, I8), x)
     return builder.apply(ops.Gather(0), results, positions)
 
 

@@ -7,7 +7,17 @@ import pytest
 
 import rivloom
 from rivloom.program import verify_each
-from support.tflite_models import int8, options, single
+from support.tflite_models import (
+    Graph,
+    Tensor,
+    int8,
+    int16,
+    ints,
+    model_of,
+    options,
+    single,
+    weights,
+)
 from support.tools import shared
 
 INTEGER_ONLY = {"target": "mcu-scalar", "march": "rv32imac", "mabi": "ilp32"}
@@ -37,6 +47,47 @@ def test_an_int8_model_is_exact_in_every_layer(name, options):
 
 def test_the_fused_lstm_matches():
     assert compiled("tflm_mnist_lstm.tflite").verify().ok
+
+
+def upsampler(x, kernel, bias, between):
+    """A transposed convolution, an activation, bilinear resizing and a dense layer."""
+    a, b, c, y = (between() for _ in range(4))
+    settings = options("TransposeConv", strideH=2, strideW=2)
+    activation = "LEAKY_RELU" if x.dtype is np.int16 else "HARD_SWISH"
+    dense = options("FullyConnected", keepNumDims=True, asymmetricQuantizeInputs=True)
+    operations = [
+        ("TRANSPOSE_CONV", [ints([1, 4, 4, 8]), kernel, x, bias], [a], settings),
+        (activation, [a], [b], options("LeakyRelu", alpha=0.2) if x.dtype is np.int16 else None),
+        ("RESIZE_BILINEAR", [b, ints([5, 3])], [c], options("ResizeBilinear")),
+        ("FULLY_CONNECTED", [c, weights((4, 8), np.int8, 0.003)], [y], dense),
+    ]
+    return model_of(Graph([x], operations, [y]))
+
+
+IMAGE, SCALES = (1, 2, 2, 4), np.linspace(0.001, 0.002, 8)
+KERNEL = weights((8, 2, 2, 4), np.int8, SCALES)
+UPSAMPLERS = {
+    "int8": (
+        int8(IMAGE, 0.05, 3),
+        weights((8,), np.int32, SCALES * 0.05),
+        lambda: int8((), 0.02, -9),
+    ),
+    "16x8": (int16(IMAGE, 2e-4), weights((8,), np.int64, SCALES * 2e-4), lambda: int16((), 1e-4)),
+    "dynamic": (Tensor(IMAGE), weights((8,)), Tensor),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [("int8", {"target": "mcu-vector"}), ("16x8", INTEGER_ONLY), ("dynamic", {})],
+)
+def test_each_form_of_quantization_verifies_as_machine_code(form, options, tmp_path):
+    (x, bias, between), path = UPSAMPLERS[form], tmp_path / "upsampler.tflite"
+    path.write_bytes(upsampler(x, KERNEL, bias, between))
+    verification = rivloom.compile(path, **options).verify()
+    assert verification.ok
+    # Only floats that are quantized as the model runs call for a check layer by layer.
+    assert bool(verification.layers) == (form == "dynamic")
 
 
 @pytest.fixture

@@ -439,6 +439,24 @@ def test_local_response_reads_the_whole_window_that_the_reference_kernel_cuts_sh
     assert "verify" in model.notices[0]
 
 
+def test_dynamic_quantization_settles_ties_as_the_reference_does(tmp_path):
+    """Rows from a quantized table lie on a lattice, so many of their elements meet a tie."""
+    x = np.random.default_rng(0).integers(-120, 128, (2000, 24)).astype(np.float32) * 0.00039
+    x[:, 0], x[7] = 127 * 0.00039, 0
+    identity = Tensor((24, 24), np.int8, 1.0, data=np.eye(24, dtype=np.int8))
+    settings = options("FullyConnected", asymmetricQuantizeInputs=True)
+    path, model = imported(tmp_path, "FULLY_CONNECTED", [Tensor(x.shape), identity], Y, settings)
+    assert_same_outputs(interpret(model.graph, [x]), list(run_litert(path, {"t0": x}).values()))
+
+
+def test_4_bit_weights_give_what_the_reference_kernel_does(tmp_path):
+    pairs = seeded(Tensor((18,), np.uint8))
+    matrix = Tensor((6, 6), "int4", 0.2, data=pairs)
+    path, model = imported(tmp_path, "FULLY_CONNECTED", [Q, matrix], R, DENSE)
+    x = seeded(Q)
+    assert_same_outputs(interpret(model.graph, [x]), list(run_litert(path, {"t0": x}).values()))
+
+
 def test_a_dense_layer_is_exact_where_a_31_bit_factor_would_cross_a_threshold(tmp_path):
     """Each channel's sum is its bias, chosen to lie as close to a tie as an integer can."""
     scales = np.random.default_rng(0).uniform(1e-5, 1e-4, 4000).astype(np.float32)

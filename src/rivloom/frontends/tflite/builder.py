@@ -60,6 +60,12 @@ def operator(*names: str) -> Callable[[_Function], _Function]:
     return register
 
 
+def unique_names(names: Sequence[str]) -> list[str]:
+    """The converter gives some tensors one name. Those have their positions added."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name}#{at}" for at, name in enumerate(names)]
+
+
 def require_operators(graph: Subgraph) -> None:
     """Refuse, all at once, the operators that are not in the table."""
     if unknown := Counter(op.kind for op in graph.all_operations if op.kind not in OPERATORS):
@@ -93,7 +99,7 @@ class Builder(SymbolicBuilder):
         """The images that are another with zeros around it, which a convolution need not read."""
         self._planar: dict[Value, Value] = {}
         self._writers: dict[Tensor, Operation] = {}
-        self._nameable: set[Tensor] = set()
+        self._names: dict[Tensor, str] = {}
 
     def translate(self, graph: Subgraph) -> list[Value]:
         """Append the main graph's operations. Its inputs are in scope."""
@@ -101,9 +107,9 @@ class Builder(SymbolicBuilder):
         return self._translate(graph)
 
     def take_names(self, graph: Subgraph) -> None:
-        """`verify` finds a tensor by its name, so only the main graph's unique ones are given."""
-        names = Counter(tensor.name for tensor in graph.tensors)
-        self._nameable = {tensor for tensor in graph.tensors if names[tensor.name] == 1}
+        """`verify` finds a tensor by its name, so only those of the main graph are given one."""
+        names = unique_names([tensor.name for tensor in graph.tensors])
+        self._names = dict(zip(graph.tensors, names, strict=True))
 
     def inline(self, graph: Subgraph, arguments: Sequence[Value]) -> list[Value]:
         """Append the operations of a body, and give its outputs."""
@@ -129,8 +135,8 @@ class Builder(SymbolicBuilder):
                 if value.dtype is not tensor.dtype:
                     raise Error(f"giving {tensor.dtype} from these inputs is not supported")
                 limits.require_size(value.type, "its result")
-                takes_name = tensor in self._nameable and results.count(value) == 1
-                self.scope[tensor] = self._named(value, tensor.name) if takes_name else value
+                name = self._names.get(tensor) if results.count(value) == 1 else None
+                self.scope[tensor] = self._named(value, name) if name else value
                 self._writers[tensor] = operation
                 self._unnamed.pop(value, None)  # naming it later would replace it
             given = (self.scope[x] for x in operation.inputs if x in self.scope)
@@ -201,12 +207,13 @@ class Builder(SymbolicBuilder):
 
         Images stay so from layer to layer, which lets the work between them fuse.
         """
-        image = self.reshape(image, (1,) * (4 - image.rank) + image.shape)
+        if image.rank != 4:
+            image = self.reshape(image, (1,) * (4 - image.rank) + image.shape)
         return self._planar.get(image) or self.transpose(image, (0, 3, 1, 2))
 
     def named_after_result(self, value: Value, suffix: str) -> Value:
-        has_name = self.result in self._nameable
-        return self.name(value, self.result.name + suffix) if has_name else value
+        name = self._names.get(self.result)
+        return self.name(value, name + suffix) if name else value
 
     def reshaped_result(self, rows: Value, shape: Sequence[Dim]) -> Value:
         """A reshape leaves no tensor of its own, so `verify` must be able to find its input."""

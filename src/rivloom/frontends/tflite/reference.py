@@ -9,7 +9,7 @@ from typing import Any
 
 from rivloom.errors import Error
 from rivloom.expr import Array
-from rivloom.frontends.tflite.builder import PLANAR, ROWS
+from rivloom.frontends.tflite.builder import PLANAR, ROWS, unique_names
 
 
 def run_litert(
@@ -33,8 +33,11 @@ def run_litert(
     except (KeyError, RuntimeError, ValueError) as error:
         raise Error(f"LiteRT cannot run {path}: {str(error).strip()[:400]}") from None
     results = {}
-    for details in interpreter.get_tensor_details() if tensors else ():
-        name, index = details["name"], details["index"]
+    inner = {each["index"]: each for each in (interpreter.get_tensor_details() if tensors else ())}
+    names = [_name(inner[at]) if at in inner else "" for at in range(max(inner, default=-1) + 1)]
+    names = unique_names(names)
+    for index, details in inner.items():
+        name = names[index]
         for alias in (name, name + ROWS):
             if alias in tensors:
                 results[alias] = interpreter.get_tensor(index)
