@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from math import ceil, inf
 
 from rivloom.backend.selector import Selector
-from rivloom.expr import LANE, Dim, DType, Expr, as_dim, binary, greatest, var, vector_var
+from rivloom.expr import LANE, Dim, DType, Expr, as_dim, binary, greatest, loads_in, var, vector_var
 from rivloom.expr.dtypes import F32, I32
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed
@@ -111,7 +111,9 @@ def lanes_for(builder: KernelBuilder, step_in: Callable[[bool], Expr], columns: 
 
     def possible(lanes: Lanes) -> bool:
         moving = lanes.cost(lanes.element, into=lanes.element)
-        return max(lanes.cost(step_in(lanes.in_vectors)), moving) < inf
+        stored = loads_in(builder.problem.op.operands[-1].element)[:1]
+        loads = [lanes.cost(replace(lanes, dtype=each.dtype).element) for each in stored]
+        return max(lanes.cost(step_in(lanes.in_vectors)), moving, *loads) < inf
 
     if len(builder.selector.in_machine_types(step)) != 1:
         return []
