@@ -12,6 +12,7 @@ import rivloom
 from damaged_files import Case, damaged, judge
 from rivloom.errors import CheckError
 from small_models import small_models
+from support import tflite_models as tm
 from support.onnx_models import Input, model, node, single, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -63,6 +64,7 @@ OUTLANDISH = {
     "a window of many axes": single(
         "MaxPool", (1, 1, *[3] * 6), kernel_shape=[2] * 6, pads=[1] * 12
     ),
+    "a grid": single("AffineGrid", (1, 2, 3), [1, 1, VAST, VAST]),
     "antialiasing": single("Resize", (1 << 30,), None, [1e-8], mode="linear", antialias=1),
     "a convolution of ones": of_ones([1, 1, 4096, 4096], "Conv", "ones ones"),
     "a window of constants": of_ones(
@@ -94,3 +96,12 @@ def test_a_sequence_of_no_steps_leaves_the_state_as_it_was():
 def test_every_index_into_an_empty_axis_gives_an_error_code():
     with pytest.raises(CheckError, match="ERR_INDEX"):
         rivloom.compile(single("Gather", (0, 2), Input((1,), np.int64))).run()
+
+
+def test_weights_that_the_target_cannot_load_are_refused_with_an_instruction(tmp_path):
+    """Less their zero point they take 16 bits, and asic61 loads no halves."""
+    x, path = tm.Tensor((4, 40), np.uint8, 0.1), tmp_path / "dense.tflite"
+    inputs = [x, tm.weights((40, 40), np.uint8, 0.01, 7)]
+    path.write_bytes(tm.single("FULLY_CONNECTED", inputs, x, tm.options("FullyConnected")))
+    with pytest.raises(rivloom.Error, match="the target has no instruction for"):
+        rivloom.compile(path, "asic61")

@@ -37,6 +37,8 @@ Padding = Literal["zeros", "border", "reflection"]
 
 _RENAMED_MODES: dict[str, Mode] = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
 
+_MOST_GRID_POINTS = 1 << 24
+
 
 @operator("GridSample", since=20)
 def grid_sample(
@@ -107,6 +109,8 @@ def affine_grid(builder: Builder, theta: Value, size: Dims, *, align_corners: in
     if not spatial or theta.shape != (size[0], len(spatial), len(spatial) + 1):
         raise Error(f"{theta.type} does not transform a grid of size {list(size)}")
     matrices = builder.transpose(widened(builder, theta), (0, 2, 1))
+    if min(spatial) < 1 or prod(spatial) > _MOST_GRID_POINTS:
+        raise Error(f"a grid has 1 to {_MOST_GRID_POINTS:,} points, unlike one of {spatial}")
     lines = [
         np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in spatial
     ]
