@@ -210,3 +210,31 @@ def test_verification_allows_each_layer_one_step_and_no_more():
     assert np.abs(drift).max() == 50
     assert program.verify(feeds, model=other).ok
     assert program.verify(feeds, model=chain(weights * i8(3))).first_departure == "first"
+
+
+def matmul_n_bits(shape, columns, bits, zero_points=None, block=32):
+    depth, blocks = shape[-1], -(-shape[-1] // block)
+    zeros = {
+        "packed": stored(u8, columns, -(-blocks * bits // 8)),
+        "floats": om.weights(columns, blocks) + 8,
+    }.get(zero_points)
+    packed, scales = stored(u8, columns, blocks, block * bits // 8), om.weights(columns, blocks)
+    tensors = shape, packed, scales, zeros, None, om.weights(columns)
+    return microsoft("MatMulNBits", *tensors, K=depth, N=columns, bits=bits, block_size=block)
+
+
+@pytest.mark.parametrize(
+    ("bits", "zero_points"), [(4, None), (4, "packed"), (4, "floats"), (8, "packed"), (2, None)]
+)
+def test_a_product_with_packed_weights_matches_onnxruntime(bits, zero_points):
+    proto = matmul_n_bits((2, 3, 80), 10, bits, zero_points)
+    feeds = feeds_for(proto)
+    outputs = interpret(imported(proto).graph, list(feeds.values()))
+    om.assert_same_outputs(outputs, om.run_onnxruntime(proto, feeds))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_4_bit_weights_stay_packed(rows):
+    program = rivloom.compile(matmul_n_bits((rows, 256), 64, 4))
+    assert program.verify().ok
+    assert program.report["weight_bytes"] < 0.7 * 256 * 64

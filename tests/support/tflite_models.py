@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +116,9 @@ def _tensor(tensor, position, model):
 
 def _operator(model, places, kind, inputs, outputs, settings=None):
     operator, code = schema.OperatorT(), schema.OperatorCodeT()
+    if isinstance(settings, dict):
+        code.customCode, kind = kind, "CUSTOM"
+        operator.customOptions, settings = list(flexbuffers.Dumps(settings)), None
     code.builtinCode = getattr(schema.BuiltinOperator, kind)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
     code.version = 2 if kind == "BROADCAST_TO" else 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Self
 
 import numpy as np
 
@@ -44,6 +45,10 @@ class SymbolicBuilder(GraphBuilder):
         super().__init__()
         self._outer = outer
         self._symbolic: dict[Value, Array] = outer._symbolic if outer else {}
+
+    def nested(self) -> Self:
+        """A builder for a body of the current node. `bodies.py` turns that into a primitive."""
+        return type(self)(self)
 
     def elements(self, value: Value) -> Array | None:
         """What is known of `value` at compile time: its numbers, or an array of expressions."""

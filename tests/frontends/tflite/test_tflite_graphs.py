@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 
 import rivloom
 from rivloom.errors import Error
@@ -161,7 +162,12 @@ def test_a_constant_condition_leaves_only_its_branch(saved):
 
 
 def test_a_composite_is_its_decomposition(saved):
-    settings = options("StableHLOComposite", name="example.sine", decompositionSubgraphIndex=1)
+    settings = options(
+        "StableHLOComposite",
+        name="example.sine",
+        decompositionSubgraphIndex=1,
+        compositeAttributes=list(flexbuffers.Dumps({})),
+    )
     checked(saved(function("STABLEHLO_COMPOSITE", settings), function("SIN")), seeded(floats(4)))
 
 

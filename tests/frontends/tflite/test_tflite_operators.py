@@ -449,6 +449,41 @@ def test_dynamic_quantization_settles_ties_as_the_reference_does(tmp_path):
     assert_same_outputs(interpret(model.graph, [x]), list(run_litert(path, {"t0": x}).values()))
 
 
+@pytest.mark.parametrize(
+    ("regular", "threshold", "quantized"),
+    [(False, 0.0, False), (False, 1.2, True), (True, 0.0, True), (True, 2.2, False)],
+)
+def test_a_detector_keeps_the_boxes_that_the_reference_does(
+    regular, threshold, quantized, tmp_path
+):
+    settings = {
+        "max_detections": 9,
+        "max_classes_per_detection": 1,
+        "detections_per_class": 4,
+        "num_classes": 3,
+        "nms_score_threshold": threshold,
+        "nms_iou_threshold": 0.2,
+        "y_scale": 10.0,
+        "x_scale": 9.0,
+        "h_scale": 5.0,
+        "w_scale": 4.0,
+        "use_regular_nms": regular,
+    }
+    priors = np.random.default_rng(0).integers(40, 200, (40, 4), np.uint8)
+    inputs = [Tensor((1, 40, 4), np.uint8, 0.01, 128) for _ in range(2)]
+    anchors = Tensor((40, 4), np.uint8, 0.004, data=priors)
+    if not quantized:
+        inputs, anchors = [Tensor((1, 40, 4))] * 2, Tensor((40, 4), data=priors / np.float32(250))
+    case = "TFLite_Detection_PostProcess", [*inputs, anchors], [Y] * 4, settings
+    path, model = imported(tmp_path, *case)
+    feeds = {f"t{at}": seeded(x, at) for at, x in enumerate(inputs)}
+    *expected, count = run_litert(path, feeds).values()
+    assert count[0] > 0 and (count[0] < 9) == (threshold > 0)
+    for each in expected:  # the reference may leave these places unwritten
+        each[:, int(count[0]) :] = 0
+    assert_same_outputs(interpret(model.graph, list(feeds.values())), [*expected, count])
+
+
 def test_4_bit_weights_give_what_the_reference_kernel_does(tmp_path):
     pairs = seeded(Tensor((18,), np.uint8))
     matrix = Tensor((6, 6), "int4", 0.2, data=pairs)

@@ -45,7 +45,6 @@ class Builder(SymbolicBuilder):
         )
 
     def nested(self) -> Builder:
-        """A builder for the body of the current node. `bodies.py` turns that into a primitive."""
         inner = Builder(self.opsets, self)
         inner.node, inner.source = self.node, self.source
         return inner

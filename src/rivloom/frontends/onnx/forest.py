@@ -13,8 +13,8 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.expr import Expr, binary, cast, const, equal, least, select
 from rivloom.expr.dtypes import F32, F64, I32
+from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.lookup import number, positions, rows_of, take
-from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value

@@ -70,6 +70,8 @@ class Operation:
     options: Any
     """The schema's table for this kind of operator, if the file has one."""
     bodies: tuple[Subgraph, ...] = ()
+    custom_options: bytes = b""
+    """A flexbuffer, which a custom operator has in place of a table."""
 
     @property
     def name(self) -> str:
@@ -233,7 +235,8 @@ def _operation(
     bodies = tuple(body(getattr(options, field)()) for field in _BODIES.get(kind, ()))
     inputs = tuple(None if at < 0 else tensors[at] for at in integers(table.InputsAsNumpy()))
     outputs = tuple(tensors[at] for at in integers(table.OutputsAsNumpy()))
-    return Operation(kind, inputs, outputs, options, bodies)
+    custom = _vector(table.CustomOptionsAsNumpy()).tobytes()
+    return Operation(kind, inputs, outputs, options, bodies, custom)
 
 
 def _options(stored: Any, union: type, code: int) -> Any:

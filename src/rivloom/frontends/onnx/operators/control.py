@@ -10,10 +10,9 @@ from rivloom.errors import Error
 from rivloom.expr import Dim, as_dim, as_index, greatest, maximum
 from rivloom.expr.dtypes import BOOL, I32, I64
 from rivloom.frontends.axes import one_each, replaced, resolve_axis, slice_axis
-from rivloom.frontends.closures import captured_by, closed
+from rivloom.frontends.bodies import CountedLoop, captured_by, closed
 from rivloom.frontends.limits import MOST_UNROLLED
 from rivloom.frontends.lookup import filled, move_axis, put, size_of, stack, take
-from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.containers import Operand, as_tensor
 from rivloom.frontends.onnx.operators.arithmetic import convert
@@ -134,7 +133,7 @@ def _rolled(
     return finals[: len(states)] + kept
 
 
-def _collect(builder: Builder, loop: CountedLoop, result: Value, rounds: Dim) -> Value:
+def _collect(builder: Builder, loop: CountedLoop[Builder], result: Value, rounds: Dim) -> Value:
     """Carries a tensor with room for every round's `result`, and gives it with this round's."""
     loop.body.source = builder.source
     if any(

@@ -22,10 +22,10 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import F32, I32, I64
 from rivloom.frontends.axes import along, one_each
+from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.lookup import (
     component,
     filled,
-    first_true,
     move_axis,
     number,
     positions,
@@ -38,7 +38,6 @@ from rivloom.frontends.lookup import (
     total_of,
     with_axis,
 )
-from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.interpolation import (
     Taps,
@@ -50,6 +49,7 @@ from rivloom.frontends.onnx.interpolation import (
 )
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Ints, operator
+from rivloom.frontends.suppression import pick_boxes
 from rivloom.graph.ir import Value
 
 
@@ -131,7 +131,7 @@ def _aligned_taps(builder: Builder, span: _Span, sample: Value, extent: Dim) -> 
 
 def _over_samples(
     builder: Builder, spans: Sequence[_Span]
-) -> tuple[CountedLoop, list[Value], Value]:
+) -> tuple[CountedLoop[Builder], list[Value], Value]:
     """A loop over the samples of the fullest bin. Gives the round's sample along each axis too,
     and which bins have that sample."""
     rows, columns = (total_of(builder, "max", span.samples, range(3)) for span in spans)
@@ -239,7 +239,9 @@ def non_max_suppression(
     body, total = loop.body, loop.carry(builder.scalar(0, I32))
     owner = _quotient_and_remainder(body, loop.round, size_of(body, classes))
     score, alive = (take(body, rows_of(body, each, 2), loop.round) for each in (scores, eligible))
-    picks, found = _pick(body, take(body, corners, owner[0]), score, alive, overlap, limit, most)
+    picks, found = pick_boxes(
+        body, take(body, corners, owner[0]), score, alive, overlap, limit, most
+    )
 
     copy = CountedLoop(body, found)
     inner, rows = copy.body, copy.carry(chosen)
@@ -261,49 +263,3 @@ def _ordered_corners(builder: Builder, boxes: Value, centred: bool) -> Value:
     return stack(
         builder, [builder.elementwise(end, *parts[a::2]) for end in ends for a in (0, 1)], 1
     )
-
-
-def _pick(
-    builder: Builder,
-    corners: Value,
-    score: Value,
-    alive: Value,
-    overlap: Value,
-    limit: Value,
-    most: int,
-) -> tuple[Value, Value]:
-    """The boxes that one class keeps, best first, and their number."""
-
-    def any_of(within: Builder, mask: Value) -> Value:
-        count = total_of(within, "add", convert(within, mask, I32), [0])
-        return within.elementwise(lambda n: n > 0, count)
-
-    loop = CountedLoop(builder, limit, any_of(builder, alive))
-    body, alive, picks = loop.body, loop.carry(alive), loop.carry(filled(builder, 0, I32, [most]))
-    best = body.reduce("max", body.elementwise(lambda m, a: select(m, a, -inf), alive, score), [0])
-    is_best = body.elementwise(lambda m, a, b: m & equal(a, b), alive, score, best)
-    pick = first_true(body, is_best, 0)
-    alive = body.elementwise(
-        lambda m, share, threshold, at, taken: m & ~(share > threshold) & ~equal(at, taken),
-        *(alive, _overlaps(body, corners, take(body, corners, pick, axis=1)), overlap),
-        *(positions(body, score.shape[0]), pick),
-    )
-    picks = put(body, picks, loop.round, body.reshape(pick, ()))
-    found, _, picks = loop.finish([alive, picks], any_of(body, alive))
-    return picks, found
-
-
-def _overlaps(builder: Builder, boxes: Value, box: Value) -> Value:
-    """The intersection over the union, of each of `boxes` with `box`."""
-    ours, theirs = ([component(builder, x, 0, at) for at in range(4)] for x in (boxes, box))
-    height, width = (
-        builder.elementwise(
-            lambda a, b, c, d: maximum(minimum(b, d) - maximum(a, c), 0),
-            *ours[at::2],
-            *theirs[at::2],
-        )
-        for at in (0, 1)
-    )
-    areas = (builder.elementwise(lambda a, b, c, d: (c - a) * (d - b), *x) for x in (ours, theirs))
-    shared = builder.elementwise(lambda h, w: h * w, height, width)
-    return builder.elementwise(lambda s, a, b: select(s > 0, s / (a + b - s), 0), shared, *areas)

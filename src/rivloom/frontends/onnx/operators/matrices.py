@@ -17,8 +17,8 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import I32
 from rivloom.frontends.axes import as_matrices
+from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.lookup import position_of
-from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, sum_type, widened
 from rivloom.frontends.onnx.registry import operator

@@ -7,9 +7,12 @@ from functools import partial
 
 from rivloom.errors import Error
 from rivloom.expr import binary, cast, product, select, unary
-from rivloom.frontends.axes import resolve_axis
+from rivloom.expr.dtypes import F32, I32, U8
+from rivloom.frontends.axes import resolve_axis, slice_axis
+from rivloom.frontends.lookup import rows_of
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators import quantized
+from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.matrices import gemm, matmul
 from rivloom.frontends.onnx.operators.quantized import real, requantized
 from rivloom.frontends.onnx.operators.windows import AutoPad, average_pool
@@ -17,6 +20,7 @@ from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 from rivloom.graph.views import broadcast_shapes
+from rivloom.quant.packed import fields_of, unpack
 
 microsoft = partial(operator, domain="com.microsoft")
 
@@ -203,3 +207,67 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(
         builder, stored, b, scale, b_scale, zero_point, b_zero_point, bias
     )
+
+
+@microsoft("MatMulNBits")
+def matmul_n_bits(
+    builder: Builder,
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    k: int,
+    n: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Value:
+    """`accuracy_level` only permits coarser arithmetic, and this is always in f32."""
+    if g_idx is not None or weight_prepacked:
+        raise Error("input 'g_idx' and attribute 'weight_prepacked' are not supported")
+    if bits not in (2, 4, 8) or block_size < 16 or block_size.bit_count() != 1:
+        raise Error(f"blocks of {block_size} weights of {bits} bits are not supported")
+    blocks = -(-k // block_size)
+    if (
+        b.dtype is not U8
+        or b.type.size != n * blocks * block_size * bits // 8
+        or a.shape[-1:] != (k,)
+    ):
+        raise Error(f"{a.type} and {b.type} do not fit a matrix of {k} by {n}")
+    codes = unpack(
+        builder,
+        builder.transpose(builder.reshape(b, (n, blocks, block_size * bits // 8)), (1, 2, 0)),
+        bits,
+    )
+    steps = _by_column(builder, scales, n)
+    zeros = _block_zero_points(builder, zero_points, n, blocks, bits)
+    weights = builder.elementwise(
+        lambda code, zero, step: (cast(cast(code, I32), F32) - cast(zero, F32)) * cast(step, F32),
+        codes,
+        *(builder.reshape(x, (blocks, 1, 1, n)) if x.rank else x for x in (zeros, steps)),
+    )
+    matrix = slice_axis(builder, builder.reshape(weights, (blocks * block_size, n)), 0, k, 0)
+    y = matmul(builder, convert(builder, a, F32), matrix)
+    y = builder.elementwise(lambda p, q: p + cast(q, F32), y, bias) if bias else y
+    return convert(builder, y, a.dtype)
+
+
+def _by_column(builder: Builder, x: Value, columns: int) -> Value:
+    """A tensor that holds one run for each column, with the columns as its last axis."""
+    return builder.transpose(builder.reshape(x, (columns, x.type.size // columns)), (1, 0))
+
+
+def _block_zero_points(
+    builder: Builder, given: Value | None, columns: int, blocks: int, bits: int
+) -> Value:
+    """They are floats, or packed as the weights are."""
+    if given is None:
+        return builder.scalar(1 << bits - 1, F32)
+    zeros = _by_column(builder, given, columns)
+    if given.dtype is not U8:
+        return zeros
+    return slice_axis(builder, rows_of(builder, fields_of(builder, zeros, bits), 2), 0, blocks, 0)

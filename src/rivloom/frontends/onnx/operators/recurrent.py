@@ -11,7 +11,7 @@ from rivloom.errors import Error
 from rivloom.expr import Dim, as_index, cast, fma, select, unary
 from rivloom.expr.dtypes import I32
 from rivloom.frontends.axes import fixed, one_each, slice_axis
-from rivloom.frontends.onnx.bodies import CountedLoop
+from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators import activations as functions
 from rivloom.frontends.onnx.operators.matrices import matmul

@@ -7,8 +7,8 @@ import math
 from rivloom.expr import Expr, binary, const, equal, fma, select, unary
 from rivloom.expr.dtypes import I32
 from rivloom.expr.series import EXPONENT_BIAS
+from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.formulas import floored, round_to_even
-from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import operator

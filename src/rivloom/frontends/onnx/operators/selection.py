@@ -6,6 +6,7 @@ from rivloom.errors import Error
 from rivloom.expr import Expr, binary, cast, equal, greatest, least, maximum, product, select
 from rivloom.expr.dtypes import BOOL, I32, I64
 from rivloom.frontends.axes import one_each, remap_axis, resolve_axis, slice_axis
+from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.lookup import (
     filled,
     move_axis,
@@ -17,7 +18,6 @@ from rivloom.frontends.lookup import (
     take_along,
     total_of,
 )
-from rivloom.frontends.onnx.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import known_elements, operator

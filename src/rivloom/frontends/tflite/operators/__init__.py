@@ -6,6 +6,7 @@ from rivloom.frontends.tflite.operators import (  # noqa: F401
     constants,
     control,
     conversions,
+    detection,
     indexing,
     layers,
     normalization,

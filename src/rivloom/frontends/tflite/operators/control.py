@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rivloom.errors import Error
 from rivloom.expr.dtypes import BOOL
-from rivloom.frontends.closures import captured_by, closed
+from rivloom.frontends.bodies import captured_by, closed
 from rivloom.frontends.limits import MOST_UNROLLED
 from rivloom.frontends.tflite.builder import Builder, operator
 from rivloom.frontends.tflite.reader import Subgraph, Tensor
@@ -32,7 +32,7 @@ def branch(builder: Builder, condition: Tensor, *inputs: Tensor) -> Sequence[Val
     holds = _truth(builder, builder.read(condition))
     if holds.data is not None:
         return builder.inline(bodies[0 if holds.data else 1], arguments)
-    sides = ((Builder(builder), body) for body in bodies)
+    sides = ((builder.nested(), body) for body in bodies)
     then, otherwise = (inner.finish(inner.inline(body, arguments)) for inner, body in sides)
     captured = captured_by(then, otherwise)
     op = ops.If(closed(then, captured), closed(otherwise, captured))
@@ -65,7 +65,7 @@ def _rolled(
     """What the body only hands on is not carried, so weights stay constants."""
     pairs = zip(body.inputs, body.outputs, strict=True)
     carried = [at for at, (given, returned) in enumerate(pairs) if given is not returned]
-    inner, values = Builder(builder), list(initial)
+    inner, values = builder.nested(), list(initial)
     inner.input("", runs.type)
     for at in carried:
         values[at] = inner.input("", initial[at].type)

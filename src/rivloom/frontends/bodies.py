@@ -1,21 +1,45 @@
-"""Loops that count their rounds."""
+"""Loops and branches. A body is written with the values around it, which become its inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Generic, TypeVar
 
 from rivloom.expr import Expr
 from rivloom.expr.dtypes import BOOL
-from rivloom.frontends.closures import captured_by, closed
-from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.symbolic import SymbolicBuilder
 from rivloom.graph import ops
-from rivloom.graph.ir import Value
+from rivloom.graph.ir import Graph, Value
+
+_Builder = TypeVar("_Builder", bound=SymbolicBuilder)
 
 
-class CountedLoop:
+def captured_by(*bodies: Graph) -> list[Value]:
+    """The values that the bodies read and do not define."""
+    found: dict[Value, None] = {}
+    for body in bodies:
+        own = {*body.inputs, *body.producers}
+        read = (*(value for node in body.nodes for value in node.inputs), *body.outputs)
+        found.update((value, None) for value in read if value.data is None and value not in own)
+    return list(found)
+
+
+def closed(body: Graph, captured: Sequence[Value]) -> Graph:
+    """`body` with a further input in place of each captured value."""
+    inputs = {value: Value(value.name, value.type) for value in captured}
+
+    def inside(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(inputs.get(value, value) for value in values)
+
+    nodes = tuple(replace(node, inputs=inside(node.inputs)) for node in body.nodes)
+    return Graph((*body.inputs, *inputs.values()), nodes, inside(body.outputs))
+
+
+class CountedLoop(Generic[_Builder]):
     """A loop of at most `count` rounds, and of none unless `wanted`. Write one round in `body`."""
 
-    def __init__(self, outer: Builder, count: Value, wanted: Value | None = None) -> None:
+    def __init__(self, outer: _Builder, count: Value, wanted: Value | None = None) -> None:
         self.body = outer.nested()
         self._outer, self._count = outer, count
         self._initial: list[Value] = []
