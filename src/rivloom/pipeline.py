@@ -21,9 +21,11 @@ from rivloom.graph.passes.fold_batch_norm import fold_batch_norm
 from rivloom.graph.passes.fold_constants import fold_constants
 from rivloom.graph.passes.fold_padding import fold_padding
 from rivloom.graph.passes.fuse import fuse
+from rivloom.graph.passes.hoist_elementwise import hoist_elementwise
 from rivloom.graph.passes.layout import Layouts, choose_layouts
 from rivloom.graph.passes.narrow_types import replace_narrow_types
 from rivloom.graph.passes.place_widenings import place_widenings
+from rivloom.graph.passes.recover_attention import recover_attention
 from rivloom.graph.passes.recover_gelu import recover_gelu
 from rivloom.graph.passes.recover_norms import recover_norms
 from rivloom.graph.passes.recover_rotary import recover_rotary
@@ -59,10 +61,12 @@ def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Gr
         "recover-norms": everywhere(recover_norms),
         "expand-composites": everywhere(expand_composites, keep=has_rowwise_kernel),
         "narrow-types": partial(replace_narrow_types, narrow=narrow),
+        "hoist-elementwise": everywhere(hoist_elementwise),
         "separate-outputs": everywhere(separate_outputs),
         "layout": everywhere(choose_layouts, layouts=layouts),
         "place-widenings": everywhere(place_widenings, layouts=layouts),
         "fuse": everywhere(fuse, layouts=layouts),
+        "recover-attention": everywhere(recover_attention),
     }
 
 

@@ -13,6 +13,9 @@ from rivloom.expr import Expr, as_index, linear_in, substitute, var
 from rivloom.expr.index import terms_of
 from rivloom.loops.ir import Buffer
 
+_LEAD = 1920
+"""Nearly the reach of an offset. The rest is for accesses that lie a little before the first."""
+
 
 @dataclass(frozen=True)
 class Induction:
@@ -99,10 +102,11 @@ class Addressing(WordLowering):
         linear = linear_in(index, loop.variable)
         if linear is None or max(map(self.depth, linear)) >= level:
             return None
-        register = Register("x")
+        # A further register lies beyond its first access, to reach as far as it can after that.
+        register, lead = Register("x"), _LEAD if nearest and constant > nearest.constant else 0
         with self._emitter.outside(level):
-            first = self.index(substitute(index, {loop.variable: loop.start}))
+            first = self.index(substitute(index + lead, {loop.variable: loop.start}))
             self._emitter.compute(first, into=register)
-        induction = Induction(self.named(register, level), as_index(linear[0]), constant)
+        induction = Induction(self.named(register, level), as_index(linear[0]), constant + lead)
         loop.inductions.setdefault(index - constant, []).append(induction)
-        return induction.variable, 0
+        return induction.variable, -lead

@@ -29,6 +29,8 @@ class Scope:
     block: Block
     """Where its next instruction goes. While a scope inside it is open, that is just before."""
     is_loop: bool = False
+    is_innermost: bool = False
+    """Whether it is a loop with no other inside."""
     known: Known = field(default_factory=dict)
 
 
@@ -145,7 +147,9 @@ class Emitter:
             if key not in self._fleeting:
                 self._fleeting[key] = self._produce(value, goal, into)
             return self._fleeting[key]
-        for scope in self.scopes:
+        if goal is Goal.X and value.op == "const":
+            level = self._level_of_constants()
+        for scope in self.scopes[level:]:
             if key in scope.known:
                 return scope.known[key]
         if into is not None and (value.op == "const" or level == len(self.scopes) - 1):
@@ -154,6 +158,13 @@ class Emitter:
         with self.outside(next(loops, len(self.scopes))):
             self.scopes[-1].known[key] = result = self._produce(value, goal, None)
         return result
+
+    def _level_of_constants(self) -> int:
+        """An integer is as quickly made as reloaded, so it is kept over innermost loops only."""
+        loops = [at for at, scope in enumerate(self.scopes) if scope.is_loop]
+        if loops and self.scopes[loops[-1]].is_innermost:
+            loops.pop()
+        return loops[-1] if loops else 0
 
     def _produce(self, value: Expr, goal: Goal, into: Register | None) -> Register:
         choice = self.selector.choose(value, goal, self.lanes)

@@ -10,7 +10,7 @@ from rivloom.backend.addressing import Addressing, Loop
 from rivloom.backend.emitter import MUTABLE, Emitter, Scope
 from rivloom.backend.legalize import legalized
 from rivloom.backend.machine import RA, Block, MachineFunction, Register
-from rivloom.backend.patterns import store
+from rivloom.backend.patterns import prefetch, store
 from rivloom.backend.selector import Selector, deep_recursion, home_of
 from rivloom.backend.vector_state import needs_no_register, request
 from rivloom.expr import Expr, as_dim, binary, const, least, var
@@ -75,8 +75,10 @@ class Lowering:
         return self._blocks[-1]
 
     @contextmanager
-    def _scope(self, label: str, is_loop: bool = False) -> Iterator[None]:
-        self.emitter.scopes.append(Scope(self._blocks[-1], is_loop))
+    def _scope(
+        self, label: str, is_loop: bool = False, is_innermost: bool = False
+    ) -> Iterator[None]:
+        self.emitter.scopes.append(Scope(self._blocks[-1], is_loop, is_innermost))
         self._start_block(label)
         yield
         self.emitter.scopes.pop()
@@ -101,9 +103,7 @@ class Lowering:
             case ir.Store(element, value):
                 emitter.perform(store(*addressing.lower_store(element, value)))
             case ir.Prefetch(element):
-                emitter.perform(
-                    node("call", addressing.word, addressing.lower(element).args, "prefetch")
-                )
+                self._prefetch(element)
             case ir.For():
                 self._for(statement)
             case ir.Vector():
@@ -122,6 +122,13 @@ class Lowering:
                 self._call(statement)
             case ir.Mark(name):
                 self._start_block(name)
+
+    def _prefetch(self, element: Expr) -> None:
+        """It is only a hint, so the address may be rounded to what the instruction can state."""
+        if step := self.emitter.selector.prefetch_step:
+            base, offset = self.addressing.access(element).args[0].args
+            rounded = const(offset.value - offset.value % step, base.dtype)
+            self.emitter.perform(prefetch(node("add", base.dtype, (base, rounded))))
 
     def _assign(self, variable: Expr, value: Expr) -> None:
         emitter, lowered = self.emitter, self.addressing.lower(value)
@@ -148,7 +155,7 @@ class Lowering:
         inner = (each for each in ir.walk_block(body) if isinstance(each, ir.For | ir.Strips))
         loop = self.addressing.loops[level] = Loop(variable, start, next(inner, None) is None)
         self.emitter.set_level(variable, level)
-        with self._scope(self._label(variable.value), is_loop=True):
+        with self._scope(self._label(variable.value), is_loop=True, is_innermost=loop.is_innermost):
             yield loop
         del self.addressing.loops[level]
         self._start_block(after)

@@ -68,6 +68,10 @@ def store(element: Expr, value: Expr) -> Expr:
     return node("store", value.dtype, (element.args[0], value), element.value)
 
 
+def prefetch(address: Expr) -> Expr:
+    return node("call", address.dtype, (address,), "prefetch")
+
+
 def stripped(value: Expr) -> Expr:
     """`value` without the casts around it that change no bit."""
     while value.op == "bitcast" or (

@@ -10,33 +10,35 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from rivloom.backend.machine import MachineFunction, Operation
 from rivloom.backend.vector_state import sets_state
 from rivloom.targets import Target
-from rivloom.targets.timing import Timing, timing_of
+from rivloom.targets.timing import timing_of
 
 _LOOKAHEAD = 12
 """How many ready instructions are tried as fillers."""
 _VECTOR_STATE = "vtype"
+_RANK = attrgetter("rank")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Node:
     op: Operation
-    position: int
-    timing: Timing
+    pipe: str | None
+    latency: int
+    occupancy: float
     followers: dict[_Node, int] = field(default_factory=dict)
     """Each with the cycles that must pass between the two."""
     waiting_for: int = 0
     earliest: int = 0
     height: float = 0
+    """Cycles from its issue to the end of the block."""
+    rank: tuple[float, int] = (0, 0)
 
-    def rank(self) -> tuple[float, int]:
-        return -self.height, self.position
 
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Core:
     """The issue stage, after some instructions."""
 
@@ -44,29 +46,26 @@ class _Core:
     cycle: int = 0
     issued: int = 0
     writeback: int = 0
-    pipes: dict[str | None, float] = field(default_factory=dict)
+    pipes: dict[str | None, float] = field(default_factory=lambda: defaultdict(float))
 
     def when(self, node: _Node) -> int:
-        timing = node.timing
-        return max(
-            self.cycle + (self.issued >= self.width),
-            node.earliest,
-            int(self.pipes.get(timing.pipe, 0)),
-            self.writeback - timing.latency,
-        )
+        slot = self.cycle + (self.issued >= self.width)
+        return max(slot, node.earliest, int(self.pipes[node.pipe]), self.writeback - node.latency)
 
-    def after(self, node: _Node, cycle: int) -> _Core:
-        timing, pipes = node.timing, self.pipes
-        if timing.pipe:
-            pipes = pipes | {timing.pipe: max(cycle, pipes.get(timing.pipe, 0)) + timing.occupancy}
-        issued = self.issued + 1 if cycle == self.cycle else 1
-        return _Core(self.width, cycle, issued, cycle + timing.latency, pipes)
+    def issue(self, node: _Node) -> None:
+        cycle = self.when(node)
+        if node.pipe:
+            self.pipes[node.pipe] = max(cycle, self.pipes[node.pipe]) + node.occupancy
+        self.issued = self.issued + 1 if cycle == self.cycle else 1
+        self.cycle, self.writeback = cycle, cycle + node.latency
 
 
 def schedule_function(function: MachineFunction, target: Target) -> None:
     for block in function.blocks:
         if block.depth and len(block.operations) > 2:
-            block.operations = _schedule(_dependences(block.operations, target), target)
+            nodes = _dependences(block.operations, target)
+            _rank(nodes)
+            block.operations = _schedule(nodes, target)
 
 
 def _dependences(operations: Sequence[Operation], target: Target) -> list[_Node]:
@@ -75,26 +74,26 @@ def _dependences(operations: Sequence[Operation], target: Target) -> list[_Node]
     readers: dict[object, list[_Node]] = defaultdict(list)
 
     def order(first: _Node, then: _Node, cycles: int) -> None:
-        if first is not then:
-            then.waiting_for += then not in first.followers
-            first.followers[then] = max(cycles, first.followers.get(then, 0))
+        known = first.followers.get(then)
+        if first is not then and (known is None or known < cycles):
+            then.waiting_for += known is None
+            first.followers[then] = cycles
 
-    for position, op in enumerate(operations):
-        vtype = op.state.vtype if op.state else None
-        node = _Node(op, position, timing_of(target, op.instruction, vtype))
+    for op in operations:
+        timing = timing_of(target, op.instruction, op.state.vtype if op.state else None)
+        node = _Node(op, timing.pipe, timing.latency, timing.occupancy)
         reads, writes = _resources(op)
         for resource in reads:
             if earlier := writer.get(resource):
-                order(earlier, node, earlier.timing.latency if isinstance(resource, tuple) else 0)
+                order(earlier, node, earlier.latency if isinstance(resource, tuple) else 0)
             readers[resource].append(node)
         for resource in writes:
-            for earlier in filter(None, (writer.get(resource), *readers.pop(resource, ()))):
+            if earlier := writer.get(resource):
+                order(earlier, node, 0)
+            for earlier in readers.pop(resource, ()):
                 order(earlier, node, 0)
             writer[resource] = node
         nodes.append(node)
-    for node in reversed(nodes):
-        paths = (cycles + follower.height for follower, cycles in node.followers.items())
-        node.height = max(paths, default=node.timing.latency)
     return nodes
 
 
@@ -111,28 +110,51 @@ def _resources(op: Operation) -> tuple[list[object], list[object]]:
     return reads, writes
 
 
+def _rank(nodes: Sequence[_Node]) -> None:
+    """What follows on the same pipe counts as a path too, since it must wait its turn."""
+    queued: dict[str | None, float] = {}
+    for position, node in reversed(list(enumerate(nodes))):
+        paths = [cycles + follower.height for follower, cycles in node.followers.items()]
+        node.height = max(node.latency, queued.get(node.pipe, 0) + node.occupancy, *paths)
+        node.rank = -node.height, position
+        if node.pipe:
+            queued[node.pipe] = node.height
+
+
 def _schedule(nodes: list[_Node], target: Target) -> list[Operation]:
     core = _Core(target.core.issue_width)
-    ready = sorted((node for node in nodes if not node.waiting_for), key=_Node.rank)
+    ready = sorted((node for node in nodes if not node.waiting_for), key=_RANK)
     result: list[Operation] = []
     while ready:
         chosen = _pick(ready, core)
         ready.remove(chosen)
-        core = core.after(chosen, core.when(chosen))
+        core.issue(chosen)
         result.append(chosen.op)
         for follower, cycles in chosen.followers.items():
             follower.earliest = max(follower.earliest, core.cycle + cycles)
             follower.waiting_for -= 1
             if not follower.waiting_for:
-                insort(ready, follower, key=_Node.rank)
+                insort(ready, follower, key=_RANK)
     return result
 
 
 def _pick(ready: list[_Node], core: _Core) -> _Node:
-    urgent = ready[0]
-    deadline = core.when(urgent)
-    starts = [(core.when(node), rank, node) for rank, node in enumerate(ready[1:_LOOKAHEAD])]
-    for cycle, _, filler in sorted(starts):
-        if cycle <= deadline and core.after(filler, cycle).when(urgent) == deadline:
-            return filler
-    return urgent
+    """Lines instructions up, the most urgent last. Each that joins goes in front, provided that
+    all behind it still issue when they would have. Gives the one in front."""
+    front = ready[0]
+    start = core.when(front)
+    starts = {front.pipe: start}
+    free_slots = core.width - 1 - (core.issued if start == core.cycle else 0)
+    for node in ready[1:_LOOKAHEAD]:
+        if start == core.cycle and not free_slots:
+            break
+        cycle = core.when(node)
+        if cycle + (not free_slots) > start or cycle + node.latency > start + front.latency:
+            continue
+        if node.pipe in starts and node.pipe and int(cycle + node.occupancy) > starts[node.pipe]:
+            continue
+        if cycle < start:
+            free_slots = core.width - (core.issued if cycle == core.cycle else 0)
+        front, start, free_slots = node, cycle, free_slots - 1
+        starts[node.pipe] = cycle
+    return front

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf
 
 from rivloom.backend.halves import in_halves, is_long_division
@@ -21,6 +22,7 @@ from rivloom.backend.patterns import (
     bits_of,
     matches,
     patterns_of,
+    prefetch,
     signature,
     store,
     stripped,
@@ -128,6 +130,13 @@ class Selector:
         """The narrow types that the target has no instructions to convert."""
         narrow = {dtype for dtype in DTYPES.values() if dtype.bits < (32 if dtype.is_float else 8)}
         return frozenset(narrow - ({F16} if self.cost(cast(var("x", F16), F32)) < inf else set()))
+
+    @cached_property
+    def prefetch_step(self) -> int:
+        """What the offset of a prefetch must be a multiple of, or 0 if the target has none."""
+        patterns = self._patterns.get((Goal.EFFECT, signature(prefetch(const(0, self.word)))), ())
+        operands = (operand for pattern in patterns for operand in pattern.instruction.operands)
+        return next((each.field.values.step for each in operands if each.kind not in GOALS), 0)
 
     def in_machine_types(self, *values: Expr) -> list[Expr]:
         """The values as they will be computed: a 64-bit integer on RV32 is two. None at all if

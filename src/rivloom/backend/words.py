@@ -34,7 +34,7 @@ class WordLowering:
 
     def lower_store(self, element: Expr, value: Expr) -> tuple[Expr, Expr]:
         stored = self.lower(select(value, const(1, U8), 0) if value.dtype is BOOL else value)
-        return self._access(element), stored
+        return self.access(element), stored
 
     def _lower(self, value: Expr) -> Expr:
         if value not in self._lowered:
@@ -43,7 +43,7 @@ class WordLowering:
 
     def _translate(self, value: Expr) -> Expr:
         if value.op == "load":
-            access = self._access(value)
+            access = self.access(value)
             return cast(access, BOOL) if value.dtype is BOOL else access
         if value.dtype is INDEX:
             return self.index(value)
@@ -57,7 +57,7 @@ class WordLowering:
             return args[0] + -int(args[1].value)
         return rebuild(value, args)
 
-    def _access(self, element: Expr) -> Expr:
+    def access(self, element: Expr) -> Expr:
         buffer: Buffer = element.value
         dtype = U8 if buffer.dtype is BOOL else buffer.dtype
         linear = linear_in(element.args[0], LANE)

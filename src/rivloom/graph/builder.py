@@ -138,9 +138,13 @@ class GraphBuilder:
         return self.slice(value, shape, [0] * value.rank, [1] * value.rank)
 
     def softmax(self, value: Value, axis: int) -> Value:
-        body = GraphBuilder()
-        x = body.input("x", value.type)
-        peak = body.reduce("max", x, [axis])
-        powers = body.elementwise(lambda a, b: unary("exp", a - b), x, peak)
-        result = body.elementwise(lambda a, b: a / b, powers, body.reduce("add", powers, [axis]))
-        return self.apply(ops.Composite("softmax", (axis,), body.finish([result])), value)
+        return self.apply(softmax_of(value.type, axis), value)
+
+
+def softmax_of(type: TensorType, axis: int) -> ops.Composite:
+    body = GraphBuilder()
+    x = body.input("x", type)
+    peak = body.reduce("max", x, [axis])
+    powers = body.elementwise(lambda a, b: unary("exp", a - b), x, peak)
+    result = body.elementwise(lambda a, b: a / b, powers, body.reduce("add", powers, [axis]))
+    return ops.Composite("softmax", (axis,), body.finish([result]))

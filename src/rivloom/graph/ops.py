@@ -363,6 +363,9 @@ class Fused(Op):
             return product((*self.epilogue.shape, *self.operands[1].shape[1:]))
         if isinstance(self.anchor, MatMul):
             return product((*self.epilogue.shape, self.operands[0].shape[-1]))
+        if isinstance(self.anchor, Composite):
+            stages = (node.op for node in self.anchor.body.nodes)
+            return as_dim(sum(stage.macs for stage in stages if isinstance(stage, Fused)))
         return 0
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:

@@ -55,6 +55,8 @@ class _Printer:
         if isinstance(op, ops.Fused):
             if op.anchor is not None:
                 yield f"result = {format_op(op.anchor)}({', '.join(map(repr, op.operands))})"
+            if isinstance(op.anchor, ops.Composite):
+                yield from (f"    {line}" for line in self.graph(op.anchor.body))
             yield f"out = {op.epilogue.element}"
         for body in op.bodies:
             yield from self.graph(body)

@@ -35,6 +35,18 @@ def sources_of(nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(source for node in nodes for source in node.sources))
 
 
+def as_body(nodes: Sequence[Node]) -> tuple[tuple[Value, ...], Graph]:
+    """What the nodes read from outside, and a graph from that to the last one's output."""
+    made = [node.output for node in nodes]
+    inputs = tuple(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
+    inner = {value: Value("", value.type) for value in (*inputs, *made)}
+    copies = tuple(
+        replace(node, inputs=tuple(inner[x] for x in node.inputs), outputs=(inner[node.output],))
+        for node in nodes
+    )
+    return inputs, Graph(tuple(inner[x] for x in inputs), copies, (inner[made[-1]],))
+
+
 def in_every_body(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
     """Run a pass on the bodies of the graph's control flow, and then on the graph."""
 

@@ -7,7 +7,7 @@ registers, and loads each input once for all the outputs and taps that use it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import ceil, inf
@@ -21,8 +21,10 @@ from rivloom.expr import (
     Dim,
     Expr,
     binary,
+    ceildiv,
     greatest,
     loads_in,
+    minimum,
     product,
     rint,
     substitute,
@@ -35,6 +37,7 @@ from rivloom.graph.views import strides_of
 from rivloom.kernels.contraction import Contraction, Point, contraction_of
 from rivloom.kernels.kernel import KernelBuilder, Packed, Problem, Solution
 from rivloom.kernels.lanes import Lanes, lanes_for
+from rivloom.kernels.prefetch import line_bytes, prefetch_share
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import (
     MAX_RUNS,
@@ -178,27 +181,73 @@ def _weight_template(
     ]
 
 
-def _emit(contraction: Contraction, across: Lanes, rows: int) -> None:
-    """Channels vary fastest, so that input and output are walked in order of address."""
-    builder, lanes, dtype = across.builder, across.count, across.dtype
-    epilogue = Epilogue(contraction, across)
-    with builder.loops("line", [line.outputs for line in contraction.lines]) as lines:
+def _panels_in_block(contraction: Contraction, lanes: Lanes, rows: int) -> int:
+    """How many panels of a strip can stay in the first cache until the window has passed."""
+    caches, width = lanes.builder.target.caches, contraction.width.window
+    panels = greatest(panel_count(contraction, lanes.count))
+    if not caches or not contraction.lines:
+        return panels
+    line = contraction.lines[-1].window
+    vectors = (line.span + line.stride) * ((rows - 1) * width.stride + width.span) + rows
+    size = vectors * lanes.count * loads_in(contraction.left)[0].dtype.bits // 8
+    fitting = max(caches[0].size // 2 // size, 1)
+    return ceil(panels / ceil(panels / fitting))
+
+
+def _emit(contraction: Contraction, lanes: Lanes, rows: int) -> None:
+    """Goes down strips that are one tile wide, so that each input comes from memory only once."""
+    builder, epilogue = lanes.builder, Epilogue(contraction, lanes)
+    panels, size = panel_count(contraction, lanes.count), _panels_in_block(contraction, lanes, rows)
+    extents = [line.outputs for line in contraction.lines]
+    with builder.loops("line", extents[:-1]) as outer:
         for run in tile_runs(contraction.width, rows):
             with (
                 builder.loop("tile", run.count) as tile,
-                builder.loop("panel", panel_count(contraction, lanes)) as panel,
-                across.region(length := panel_length(contraction, panel, lanes)),
+                builder.loop("block", ceildiv(greatest(panels), size)) as block,
+                builder.loops("line", extents[-1:]) as inner,
+                builder.loop("panel", minimum(panels - block * size, size)) as panel,
             ):
-                outputs = (*lines, run.first_output + tile * run.rows)
+                outputs = (*outer, *inner, run.output_of(tile))
                 point = {s.variable: at for s, at in zip(contraction.slides, outputs, strict=True)}
-                point[contraction.columns.variable] = panel * lanes
-                totals = [builder.mutable("sum", dtype, vector=True) for _ in range(run.rows)]
-                for total in totals:
-                    builder.assign(total, identity_of(contraction.combine, dtype))
-                weight = _weight_template(builder, contraction, lanes, panel)
-                with tap_loops(builder, contraction.lines, point) as inputs:
-                    _emit_line(across, contraction, run, totals, inputs, weight)
-                epilogue.emit(totals, point, length)
+                _emit_tile(contraction, lanes, run, point, block * size + panel, epilogue)
+
+
+def _emit_tile(
+    contraction: Contraction, lanes: Lanes, run: Run, point: Point, panel: Expr, epilogue: Epilogue
+) -> None:
+    builder, point = lanes.builder, {**point, contraction.columns.variable: panel * lanes.count}
+    with lanes.region(length := panel_length(contraction, panel, lanes.count)):
+        totals = [builder.mutable("sum", lanes.dtype, vector=True) for _ in range(run.rows)]
+        for total in totals:
+            builder.assign(total, identity_of(contraction.combine, lanes.dtype))
+        weight = _weight_template(builder, contraction, lanes.count, panel)
+        with tap_loops(builder, contraction.lines, point) as inputs:
+            if line_bytes(builder) and lanes.in_vectors and contraction.lines and _uses(run):
+                _prefetch_next_lines(contraction, lanes, run, point, inputs)
+            _emit_line(lanes, contraction, run, totals, inputs, weight)
+        epilogue.emit(totals, point, length)
+
+
+def _prefetch_next_lines(
+    contraction: Contraction, lanes: Lanes, run: Run, output: Point, inputs: Point
+) -> None:
+    """One tap's share of the inputs that the tile below reads and this one does not."""
+    line, width, column = contraction.lines[-1], contraction.width, contraction.columns.variable
+    window, distances = line.window, list(_uses(run))
+    origin = width.window.position(output[width.variable], 0) + distances[0]
+    below = window.position(output[line.variable] + 1, 0)
+    left = substitute(contraction.left, {column: output[column] + LANE})
+
+    def values_at(distance: Expr) -> Iterator[Expr]:
+        for tap in range(window.size)[-window.stride :]:
+            where = {
+                line.variable: below + tap * window.dilation,
+                width.variable: origin + distance,
+            }
+            yield substitute(left, {**inputs, **where})
+
+    count, trip = distances[-1] - distances[0] + 1, (inputs[line.tap], window.size)
+    prefetch_share(lanes.builder, values_at, count, lanes.count, trip)
 
 
 def _emit_line(

@@ -77,7 +77,7 @@ def contraction_of(builder: KernelBuilder) -> Contraction | None:
             found = _from_windows(builder, op.anchor)
         case _:
             return None
-    return _join_slides(found)
+    return join_slides(found)
 
 
 def _slide(number: int, outputs: Dim, inputs: Dim, window: ops.Window = ops.Window()) -> Slide:  # noqa: B008
@@ -111,7 +111,9 @@ def _weights(builder: KernelBuilder, element: Expr, axes: Sequence[Axis]) -> Wei
     shape: Shape = tuple(axis.stop for axis in axes)
     static = all(isinstance(size, int) for size in shape)
     static = static and element.variables <= {axis.variable for axis in axes}
-    if not static or element.op != "load" or not builder.problem.inputs[element.value].is_constant:
+    if not static or element.op != "load" or not isinstance(element.value, int):
+        return None
+    if not builder.problem.inputs[element.value].is_constant:
         return None
     if greatest(product(shape)) > max(FOLD_LIMIT, builder.problem.inputs[element.value].size):
         return None  # packing would write out a vast broadcast
@@ -168,13 +170,21 @@ def _substituted(contraction: Contraction, values: Mapping[Expr, Expr | int]) ->
     return replace(contraction, left=left, place=place, epilogue=epilogue)
 
 
-def _join_slides(contraction: Contraction) -> Contraction:
-    """Where windows have one tap and lines follow each other in memory, tiles run across them."""
+def join_slides(contraction: Contraction, by_copying: bool = False) -> Contraction:
+    """Where windows have one tap and lines follow each other in memory, tiles run across them.
+
+    If the input is to be copied, neither its strides nor its order stand in the way.
+    """
 
     def divisions(candidate: Contraction) -> int:
-        parts = walk(candidate.left, candidate.place, candidate.epilogue)
+        parts = walk(candidate.place, candidate.epilogue, *(() if by_copying else [candidate.left]))
         return sum(part.op in ("floordiv", "mod") for part in parts)
 
+    if by_copying:
+        strided = {s.variable: s.variable * s.window.stride for s in contraction.slides}
+        slides = (replace(s, inputs=s.outputs, window=ops.Window()) for s in contraction.slides)
+        left = substitute(contraction.left, strided)
+        contraction = replace(contraction, left=left, slides=tuple(slides))
     while len(contraction.slides) > 1:
         *others, outer, inner = contraction.slides
         if outer.window != ops.Window() or inner.window != ops.Window():

@@ -14,13 +14,15 @@ from rivloom.kernels.lanes import Lanes, lanes_for
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add
 
-_STEPS_PER_ITERATION = 16
-"""Unrolling further gains about 2% and doubles the code."""
+_VECTOR_STEPS, _SCALAR_STEPS = 4, 16
+"""For each iteration: pipelined steps on vectors, or else multiply-adds for each row."""
 _MOST_ROWS = 14
 """Each row needs float registers for its operands, and often a pointer."""
 _CACHE_SHARE = 0.6
 """How much of a cache the block that should stay in it may fill."""
-_EXPOSED = 0.5
+_PRICE_OF_A_RUN = 0.01
+"""The share of the cycles that another copy of the tile's code must save."""
+_EXPOSED = 0.3
 """The share of a transfer's time that arithmetic does not hide."""
 
 
@@ -83,6 +85,7 @@ class _Model:
         stored = loads_in(contraction.right)[0].dtype
         self._size, self._sum_size = stored.bits // 8, lanes.dtype.bits // 8
         self._groups, self._instructions = lanes.capacity, lanes.instructions
+        self._in_vectors = lanes.in_vectors
         self._depth = greatest(contraction.depth.stop)
         self._panels = ceil(greatest(contraction.columns.stop) / lanes.count)
         self._lines = prod(greatest(line.outputs) for line in contraction.lines)
@@ -104,22 +107,22 @@ class _Model:
 
     def _unroll(self) -> int:
         taps, depth = self._contraction.width.window.size, self._contraction.depth.stop
-        steps = _STEPS_PER_ITERATION // self._instructions
-        wanted = 1 << max(steps // taps, 1).bit_length() - 1
-        if not isinstance(depth, int):
-            return min(wanted, 8)
-        if depth * taps <= 1.5 * steps:
+        steps = _VECTOR_STEPS if self._in_vectors else _SCALAR_STEPS // self._instructions
+        if isinstance(depth, int) and depth <= 3:
             return depth
-        divisors = (size for size in range(wanted, (wanted - 1) // 2, -1) if depth % size == 0)
-        return next(divisors, wanted)
+        # Two vectors of weights take turns, so the steps should be even in number.
+        least = 2 if self._in_vectors and taps == 3 else 1
+        return 1 << max(steps // taps, least).bit_length() - 1
 
     def _depth_blocks(self, unroll: int) -> set[int]:
         if not self._caches:
             return {self._depth}
         per_element = self._contraction.taps * self._lanes * self._size
-        fitting = int(self._caches[0].size * _CACHE_SHARE) // per_element
+        fitting = self._caches[0].size // 2 // per_element
         whole_lines = lcm(unroll, (self._caches[0].line or 1) // self._size)
-        return {self._depth, _balanced(self._depth, fitting, whole_lines)}
+        sizes = range(fitting // whole_lines * whole_lines, fitting // 2 - 1, -whole_lines)
+        divisor = next((size for size in sizes if size and self._depth % size == 0), None)
+        return {self._depth, divisor or _balanced(self._depth, fitting, whole_lines)}
 
     def _row_blocks(self, rows: int) -> set[int]:
         extent = blocked_extent(self._contraction, rows)[1]
@@ -140,7 +143,8 @@ class _Model:
     def cycles(self, schedule: GemmSchedule) -> float:
         runs = tile_runs(self._contraction.width, schedule.rows)
         line = sum(greatest(run.count) * self._tile_cycles(run, schedule) for run in runs)
-        return self._panels * self._lines * line + _EXPOSED * self._transfer_cycles(schedule)
+        cycles = self._panels * self._lines * line + _EXPOSED * self._transfer_cycles(schedule)
+        return cycles * (1 + _PRICE_OF_A_RUN * len(runs))
 
     def _tile_cycles(self, run: Run, schedule: GemmSchedule) -> float:
         arithmetic, load, contraction = self._fma, self._load, self._contraction
@@ -155,7 +159,9 @@ class _Model:
         iterations = steps / (schedule.unroll * contraction.width.window.size)
         blocks = ceil(self._depth / schedule.depth_block)
         ends = blocks * load.occupancy + (blocks - 1) * self._store.occupancy + self._epilogue
-        return steps * step + iterations * (load.latency + 2) + run.rows * ends + blocks * 20
+        is_pipelined = self._in_vectors and self._groups - run.rows > 1
+        restart = 2 if is_pipelined else load.latency + 2
+        return steps * step + iterations * restart + run.rows * ends + blocks * 20
 
     def _transfer_cycles(self, schedule: GemmSchedule) -> float:
         """Time to bring into each cache what does not stay there between its uses."""

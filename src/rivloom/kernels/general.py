@@ -25,28 +25,31 @@ from rivloom.kernels.sliding import valid_taps
 
 def general_kernel(problem: Problem, selector: Selector) -> Solution:
     builder, anchor = KernelBuilder(problem, selector), problem.op.anchor
-    operands = [builder.in_memory(operand) for operand in problem.op.operands]
-    value = builder.in_memory(problem.op.epilogue)
-    match anchor:
-        case ops.Concat():
-            return _concat(problem, selector, anchor)
-        case ops.Pad():
-            schedule = _pad(builder, anchor, operands[0])
-        case ops.Measure(dim):
-            count = minimum(maximum(operands[0].element, least(dim)), greatest(dim))
-            schedule = emit_box(builder, Formula((), count))
-        case None:
-            schedule = emit_box(builder, value)
-        case _:
-            axes = axes_of(value.shape)
-            reduction = _reduction(anchor, operands, axes)
-            nest = Nest(
-                axes_over(axes, value.shape), builder.output.element, value.element, *reduction
-            )
-            schedule = emit_nest(builder, nest)
-    unanchored = "copy" if value.element.op == "load" else "elementwise"
+    if isinstance(anchor, ops.Concat):
+        return _concat(problem, selector, anchor)
+    schedule = emit_primitive(builder)
+    unanchored = "copy" if problem.op.epilogue.element.op == "load" else "elementwise"
     kind = type(anchor).__name__.lower() if anchor else unanchored
     return Solution(kind, schedule, (builder.kernel(),))
+
+
+def emit_primitive(builder: KernelBuilder) -> str:
+    """Gives a description of the schedule."""
+    op = builder.problem.op
+    operands = [builder.in_memory(operand) for operand in op.operands]
+    value = builder.in_memory(op.epilogue)
+    match op.anchor:
+        case ops.Pad():
+            return _pad(builder, op.anchor, operands[0])
+        case ops.Measure(dim):
+            count = minimum(maximum(operands[0].element, least(dim)), greatest(dim))
+            return emit_box(builder, Formula((), count))
+        case None:
+            return emit_box(builder, value)
+    axes = axes_of(value.shape)
+    reduction = _reduction(op.anchor, operands, axes)
+    place = builder.output.element
+    return emit_nest(builder, Nest(axes_over(axes, value.shape), place, value.element, *reduction))
 
 
 def _concat(problem: Problem, selector: Selector, op: ops.Concat) -> Solution:

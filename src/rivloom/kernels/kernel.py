@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from rivloom.backend.selector import Selector
@@ -109,6 +110,23 @@ class KernelBuilder(LoopBuilder):
         self.selector = selector
         self.target = selector.target
         self._parameters: dict[ir.Buffer, Parameter] = {}
+        self._stages = 0
+        self._stage_output: Formula | None = None
+
+    @contextmanager
+    def stage(self, op: Fused, output: Formula) -> Iterator[None]:
+        """Poses a smaller problem for a while, so that another kernel can write part of this one.
+
+        Its formulas may use the variables of open loops, and load from scratch buffers.
+        """
+        whole, self._stage_output = self.problem, output
+        self._stages += 1
+        self.problem = replace(whole, op=op, output=replace(whole.output, type=output.type))
+        yield
+        self.problem, self._stage_output = whole, None
+
+    def _own_name(self, name: str) -> str:
+        return name if self._stage_output is None else f"{name}{self._stages}"
 
     def _declare(self, name: str, dtype: DType, size: Dim, parameter: Parameter) -> ir.Buffer:
         buffer = ir.Buffer(name, dtype, as_dim(size), isinstance(parameter, Output | Scratch))
@@ -119,6 +137,8 @@ class KernelBuilder(LoopBuilder):
         """The formula with each of its loads turned into one from a flat buffer."""
 
         def flatten(found: Expr) -> Expr:
+            if isinstance(found.value, ir.Buffer):
+                return found
             tensor, position = self.problem.inputs[found.value], found.value
             buffer = self._declare(f"in{position}", found.dtype, tensor.size, Input(position))
             return buffer[dot(found.args, tensor.strides)]
@@ -128,17 +148,19 @@ class KernelBuilder(LoopBuilder):
     @property
     def output(self) -> Formula:
         """The element of the output buffer at each position."""
+        if self._stage_output is not None:
+            return self._stage_output
         tensor = self.problem.output
         buffer = self._declare("out", tensor.type.dtype, tensor.size, Output())
         shape = tensor.type.shape
         return Formula(shape, buffer[dot(axes_of(shape), tensor.strides) + tensor.offset])
 
     def packed(self, dtype: DType, size: Dim, parameter: Packed) -> ir.Buffer:
-        return self._declare("weights", dtype, size, parameter)
+        return self._declare(self._own_name("weights"), dtype, size, parameter)
 
     def scratch(self, name: str, dtype: DType, size: Dim) -> ir.Buffer:
         """Working memory, which the arena provides for the length of the call."""
-        return self._declare(name, dtype, size, Scratch())
+        return self._declare(self._own_name(name), dtype, size, Scratch())
 
     def vector_widths(self, widest_bits: int) -> Sequence[int]:
         """The lane counts at which elements this wide fill 1, 2, 4 and 8 registers."""

@@ -28,6 +28,7 @@ from rivloom.graph.ir import Graph, Model, Node, Value, axes_of
 from rivloom.graph.parts import Part, parts_of, scattered_into
 from rivloom.graph.passes.layout import Layouts, Order
 from rivloom.graph.views import strides_of
+from rivloom.kernels.attention import attention_kernel
 from rivloom.kernels.channelwise import channelwise_kernel
 from rivloom.kernels.gemm import gemm_kernel
 from rivloom.kernels.general import general_kernel
@@ -48,7 +49,7 @@ from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
 from rivloom.progress import Advance, task
 
-KERNELS = (gemm_kernel, channelwise_kernel, rowwise_kernel, indexed_kernel)
+KERNELS = (gemm_kernel, channelwise_kernel, rowwise_kernel, attention_kernel, indexed_kernel)
 """Tried in order. Each gives None for what it does not suit. The general kernel takes the rest."""
 
 

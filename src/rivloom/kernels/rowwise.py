@@ -32,10 +32,17 @@ def has_rowwise_kernel(node: Node) -> bool:
 
 
 def rowwise_kernel(problem: Problem, selector: Selector) -> Solution | None:
-    anchor = problem.op.anchor
+    builder, anchor = KernelBuilder(problem, selector), problem.op.anchor
+    if isinstance(anchor, ops.Composite) and (schedule := emit_rowwise(builder)):
+        return Solution(anchor.name, schedule, (builder.kernel(),))
+    return None
+
+
+def emit_rowwise(builder: KernelBuilder) -> str | None:
+    """Gives a description of the schedule, or emits nothing if the problem does not suit it."""
+    problem, anchor = builder.problem, builder.problem.op.anchor
     if not isinstance(anchor, ops.Composite) or anchor.name not in _ROWWISE:
         return None
-    builder = KernelBuilder(problem, selector)
     body, (axis,), shape = anchor.body, anchor.axes, problem.output.type.shape
     column = new_axis("column", shape[axis])
     with builder.loops("row", shape[:axis] + shape[axis + 1 :]) as row:
@@ -49,8 +56,9 @@ def rowwise_kernel(problem: Problem, selector: Selector) -> Solution | None:
                 emit_nest(builder, Nest((column,), out, element))  # the output keeps it meanwhile
                 element, is_free = out, False
             elements[node.output] = element
-        schedule = emit_nest(builder, Nest((column,), out, elements[body.outputs[0]]))
-    return Solution(anchor.name, schedule, (builder.kernel(),))
+        (result,), epilogue = body.outputs, builder.in_memory(problem.op.epilogue).at(index)
+        value = substitute(epilogue, {ops.anchor_result(result.dtype): elements[result]})
+        return emit_nest(builder, Nest((column,), out, value))
 
 
 def _is_costly(element: Expr, out: Expr, column: Axis) -> bool:

@@ -23,6 +23,9 @@ from rivloom.expr import (
 )
 from rivloom.graph.ops import Window
 
+_MOST_REPEATED = 1 / 48
+"""The share of the outputs that may be computed twice, to save the code of a shorter tile."""
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -48,10 +51,17 @@ class Run:
     row's first tap, or None if that is in the padding."""
     is_checked: bool = False
     """Whether it is a single row that finds out at run time which taps are in the padding."""
+    last_output: int | None = None
+    """If the last tile overlaps the one before it, so as to end with the outputs: its start."""
 
     @property
     def rows(self) -> int:
         return len(self.reads)
+
+    def output_of(self, tile: Dim) -> Dim:
+        """Where a tile starts, given its number within the run."""
+        start = self.first_output + tile * self.rows
+        return start if self.last_output is None else minimum(start, self.last_output)
 
     def is_inside(self, slide: Slide, origin: Dim, tap: int) -> Expr:
         """Whether to read a tap that `reads` lists, if the first tap's position is `origin`."""
@@ -74,6 +84,10 @@ def tile_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
     window, outputs = slide.window, slide.outputs
     if not isinstance(outputs, int):
         return _open_ended_runs(slide, rows)
+    repeated = -outputs % rows
+    if not (window.before or window.after) and 0 < repeated <= outputs * _MOST_REPEATED:
+        tiles = -(-outputs // rows)
+        return (Run(0, 0, tiles, _reads(slide, None, rows), last_output=outputs - rows),)
     middle = max(-(-outputs // rows) - 2, 0)
     rest = outputs - middle * rows
     larger = rest if rest <= rows else -(-rest // 2)

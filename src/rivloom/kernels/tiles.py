@@ -135,6 +135,12 @@ class Epilogue:
             lane = LANE if self._in_lanes else stack.enter_context(builder.loop("lane", length))
             self._finish(value, tile[at * count + lane], point, at, lane)
 
+    def row_inputs(self, point: Point, row: Dim) -> list[Expr]:
+        """What it loads for that row and not for the others, such as a residual."""
+        across = self._contraction.width.variable
+        own = [each for each in loads_in(self._contraction.epilogue) if across in each.variables]
+        return [self._at(each, point, row, LANE) for each in own]
+
     def _sharing_loads(self, point: Point, rows: int, spare: int) -> Expr:
         """Loads that are the same for every row, such as a bias, are done once if there is room."""
         contraction, shared = self._contraction, dict[Expr, Expr]()

@@ -30,7 +30,7 @@ MAX_OPERATIONS = 96
 
 _FUNCTION_SIZE = 20
 """About how many operations `exp` or `tanh` becomes."""
-_TAKES_EPILOGUE = (type(None), ops.Conv, ops.MatMul, ops.Pool, ops.Reduce)
+_TAKES_EPILOGUE = (type(None), ops.Conv, ops.MatMul, ops.Pool, ops.Reduce, ops.Composite)
 _TAKES_PROLOGUE = (ops.Reduce, ops.Concat, ops.Pad)
 
 
@@ -58,7 +58,7 @@ def _is_small(formula: Formula) -> bool:
     return sum(_FUNCTION_SIZE if part.op in FUNCTIONS else 1 for part in parts) <= MAX_OPERATIONS
 
 
-def _whole(value: Value, position: int = 0) -> Formula:
+def whole_of(value: Value, position: int = 0) -> Formula:
     return Formula(value.shape, load(position, value.dtype, *axes_of(value.shape)))
 
 
@@ -73,7 +73,7 @@ def _absorb_views(graph: Graph, layouts: Layouts) -> Graph:
         operands: list[Formula] = []
         absorbed = [node]
         for position, value in enumerate(node.inputs):
-            formula, view = _whole(value), views.get(value)
+            formula, view = whole_of(value), views.get(value)
             if view and _can_read_through(node, position, view, layouts):
                 formula, value = _epilogue(view), view.inputs[0]
                 absorbed.append(view)

@@ -38,7 +38,7 @@ def choose_layouts(graph: Graph, layouts: Layouts) -> Graph:
     """Fills in `layouts`, and copies the inputs that arrive in the wrong order."""
     nodes: list[Node] = []
     copies: dict[Value, Value] = {}
-    boundary = set(graph.outputs)
+    boundary, wanted = set(graph.outputs), _orders_of_transposed_products(graph)
     for node in graph.nodes:
         if wants_channels_last(node.op):
             x = node.inputs[0]
@@ -49,9 +49,36 @@ def choose_layouts(graph: Graph, layouts: Layouts) -> Graph:
             node = replace(node, inputs=(copies.get(x, x), *node.inputs[1:]))
         nodes.append(node)
         if not node.op.bodies and node.output not in boundary:
-            layouts[node.output] = _order_for(node, layouts)
+            layouts[node.output] = wanted.get(node.output) or _order_for(node, layouts)
     _keep_control_flow_row_major(nodes, layouts)
     return graph.with_nodes(nodes)
+
+
+def _orders_of_transposed_products(graph: Graph) -> dict[Value, Order]:
+    """A product writes whole rows, and may as well put them where a transpose would move them."""
+    orders: dict[Value, Order] = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, ops.View) or graph.uses[value := node.inputs[0]] > 1:
+            continue
+        producer, axes = graph.producers.get(value), axes_of(node.op.shape)
+        if (
+            not producer
+            or not isinstance(producer.op, ops.MatMul)
+            or node.output.rank != value.rank
+        ):
+            continue
+        moved = {
+            axes.index(index): at
+            for at, index in enumerate(node.op.index)
+            if index.op == "var" and index in axes
+        }
+        units = [at for at in range(value.rank) if at not in moved.values()]
+        if (
+            all(value.shape[at] == 1 for at in units)
+            and moved.get(value.rank - 1) == value.rank - 1
+        ):
+            orders[value] = (*units, *(moved[position] for position in sorted(moved)))
+    return orders
 
 
 def _channels_last(rank: int) -> Order:

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from rivloom.expr import walk
 from rivloom.graph import ops, views
 from rivloom.graph.ir import Graph, Node, Value
 from rivloom.graph.passes.fuse import MAX_INPUTS
-from rivloom.graph.rewrite import sources_of
+from rivloom.graph.rewrite import as_body, sources_of
 
 _MOST_PARTS = 20
 _NAMES = {1: "rms_norm", 2: "layer_norm"}
@@ -89,15 +88,10 @@ def _as_norm(parts: Sequence[Node], last: Node) -> Node | None:
     name = _NAMES.get(sum(isinstance(node.op, ops.Reduce) for node in parts))
     formulas = [node.op.expr for node in parts if isinstance(node.op, ops.Elementwise)]
     has_root = any(part.op == "sqrt" for part in walk(*formulas))
-    made = {node.output for node in parts}
-    inputs = tuple(dict.fromkeys(x for node in parts for x in node.inputs if x not in made))
-    if name is None or not has_root or last.output.shape[-1] == 1 or len(inputs) > MAX_INPUTS:
+    if name is None or not has_root or last.output.shape[-1] == 1:
         return None
-    inner = {value: Value("", value.type) for value in (*inputs, *(node.output for node in parts))}
-    nodes = tuple(
-        replace(node, inputs=tuple(inner[x] for x in node.inputs), outputs=(inner[node.output],))
-        for node in parts
-    )
-    body = Graph(tuple(inner[x] for x in inputs), nodes, (inner[last.output],))
+    inputs, body = as_body(parts)
+    if len(inputs) > MAX_INPUTS:
+        return None
     op = ops.Composite(name, (last.output.rank - 1,), body)
     return Node(op, inputs, last.outputs, sources_of(parts))
