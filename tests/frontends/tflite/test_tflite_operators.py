@@ -197,6 +197,15 @@ CASES |= {
         case_id("l2", x): ("L2_NORMALIZATION", [x], y, options("L2Norm"))
         for x, y in ((X, Y), (Q, int8((), 1 / 128)), (U, Tensor((), np.uint8, 1 / 128, 128)))
     },
+    **{
+        f"{k} of many int16": (k, [int16((50000,), 1.7e-4)] * count, Z, settings)
+        for k, count, settings in (
+            ("ABS", 1, None),
+            ("RELU", 1, None),
+            ("LEAKY_RELU", 1, options("LeakyRelu", alpha=0.3)),
+            ("MUL", 2, options("Mul")),
+        )
+    },
     # Arithmetic and logic
     **{k: (k, [X], Y) for k in ("CEIL", "COS", "FLOOR", "ROUND", "SIGN", "SIN", "ZEROS_LIKE")},
     **{k: (k, [X, Tensor((6,))], Y) for k in ("POW", "FLOOR_DIV")},
@@ -504,6 +513,30 @@ def test_a_dense_layer_is_exact_where_a_31_bit_factor_would_cross_a_threshold(tm
     path, model = imported(tmp_path, "FULLY_CONNECTED", inputs, R, DENSE)
     x = np.zeros((1, 1), np.int8)
     assert_same_outputs(interpret(model.graph, [x]), list(run_litert(path, {"t0": x}).values()))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(
+    "kind", ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"]
+)
+def test_a_layer_is_exact_where_a_factor_in_f32_would_cross_a_threshold(kind, dtype, tmp_path):
+    """Each channel's sum is its bias, which lies within a few counts of a tie."""
+    scales = np.array([0.0431, 2.3e-6, 0.0713], np.float32).tolist()
+    ties = (np.arange(20, 120) + 0.5) * scales[2] / (scales[0] * scales[1])
+    sums = np.rint(ties[:, None] + np.arange(-3, 4)).astype(np.int32).ravel()
+    shape, settings = {
+        "CONV_2D": ((700, 1, 1, 1), CONV),
+        "DEPTHWISE_CONV_2D": ((1, 1, 1, 700), options("DepthwiseConv2D", **STRIDES)),
+        "TRANSPOSE_CONV": ((700, 1, 1, 1), options("TransposeConv", strideH=1, strideW=1)),
+        "FULLY_CONNECTED": ((700, 1), DENSE),
+    }[kind]
+    x, kernel = Tensor((1, 1, 1, 1), dtype, scales[0]), weights(shape, dtype, scales[1])
+    inputs = [ints([1, 1, 1, 700]), kernel, x] if kind == "TRANSPOSE_CONV" else [x, kernel]
+    bias = Tensor((700,), np.int32, scales[0] * scales[1], data=sums)
+    path, model = imported(tmp_path, kind, [*inputs, bias], Tensor((), dtype, scales[2]), settings)
+    feeds = {model.graph.inputs[0].name: np.zeros(x.shape, dtype)}
+    expected = list(run_litert(path, feeds).values())
+    assert_same_outputs(interpret(model.graph, list(feeds.values())), expected)
 
 
 @pytest.mark.parametrize(

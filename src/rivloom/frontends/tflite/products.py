@@ -62,11 +62,9 @@ def _per_channel(builder: Builder, op: _Product, vector: Value) -> Value:
 
 
 def _factor(builder: Builder, op: _Product, operands: Operands) -> Array:
-    """From the steps of the sums to those of the result. Some kernels form its product in f32."""
-    x, scales = operands.x, operands.weights.scales
-    is_short = not x.dtype.is_signed or builder.operation.kind == "BATCH_MATMUL"
-    product = np.multiply(scales, x.scale, dtype=np.float32 if is_short else np.float64)
-    factor: Array = product.astype(np.float64) / builder.result.scale
+    """From the steps of the sums to those of the result."""
+    factor: Array = operands.weights.scales.astype(np.float64) * operands.x.scale
+    factor /= builder.result.scale
     return factor.reshape(-1, 1, 1) if isinstance(op, ops.Conv) else factor
 
 

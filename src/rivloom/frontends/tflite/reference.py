@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rivloom.errors import Error
 from rivloom.expr import Array
 from rivloom.frontends.tflite.builder import PLANAR, ROWS, unique_names
@@ -44,7 +46,8 @@ def run_litert(
         if name + PLANAR in tensors and len(details["shape"]) == 4:
             results[name + PLANAR] = interpreter.get_tensor(index).transpose(0, 3, 1, 2)
     outputs = interpreter.get_output_details()
-    return results | {_name(each): interpreter.get_tensor(each["index"]) for each in outputs}
+    results |= {_name(each): interpreter.get_tensor(each["index"]) for each in outputs}
+    return {name: np.asarray(array) for name, array in results.items()}
 
 
 def _name(details: Mapping[str, Any]) -> str:

@@ -56,17 +56,12 @@ def _by_table(builder: Builder, function: Callable[[Value], Value], x: Tensor) -
     return builder.pointwise(partial(tables.tabulated, builder, stored), x)
 
 
-def _ratio(builder: Builder, *scales: float) -> float:
-    """The product of `scales` over the result's, in f32."""
-    return float(math.prod(map(np.float32, scales)) / np.float32(builder.result.scale))
-
-
 @operator("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
 def relu(builder: Builder, x: Tensor) -> Value:
     kind = builder.operation.kind
     if not builder.is_quantized(x):
         return builder.pointwise(lambda value: builder.clamped(value, ACTIVATIONS[kind]), x)
-    factor = _ratio(builder, x.scale)
+    factor = x.scale / builder.result.scale
     return _in_steps(builder, lambda v: builder.rescaled(v, factor, reach(x)), x, limits=kind)
 
 
@@ -75,7 +70,7 @@ def absolute(builder: Builder, x: Tensor) -> Value:
     magnitude = partial(builder.elementwise, formulas.magnitude)
     if not builder.is_quantized(x):
         return builder.pointwise(magnitude, x)
-    factor = _ratio(builder, x.scale)
+    factor = x.scale / builder.result.scale
     return _in_steps(builder, lambda v: builder.rescaled(magnitude(v), factor, reach(x)), x)
 
 
@@ -86,8 +81,8 @@ def leaky_relu(builder: Builder, x: Tensor) -> Value:
         return _of_floats(builder, lambda a: formulas.leaky_relu(a, alpha), x)
 
     def leaking(steps: Value) -> Value:
-        above = builder.rescaled(steps, _ratio(builder, x.scale), reach(x))
-        below = builder.rescaled(steps, _ratio(builder, x.scale, abs(alpha)), reach(x))
+        above = builder.rescaled(steps, x.scale / builder.result.scale, reach(x))
+        below = builder.rescaled(steps, x.scale * abs(alpha) / builder.result.scale, reach(x))
         return builder.elementwise(
             lambda a, p, q: select(a < 0, -q if alpha < 0 else q, p), steps, above, below
         )
@@ -101,9 +96,9 @@ def prelu(builder: Builder, x: Tensor, alpha: Tensor) -> Value:
         return _of_floats(builder, lambda a, slope: select(a < 0, a * slope, a), x, alpha)
 
     def leaking(steps: Value, slope: Value) -> Value:
-        above = builder.rescaled(steps, _ratio(builder, x.scale), 255)
+        above = builder.rescaled(steps, x.scale / builder.result.scale, 255)
         product = builder.elementwise(lambda a, b: a * b, steps, slope)
-        below = builder.rescaled(product, _ratio(builder, x.scale, alpha.scale), 255 * 255)
+        below = builder.rescaled(product, x.scale * alpha.scale / builder.result.scale, 255 * 255)
         return builder.elementwise(lambda a, p, q: select(a < 0, q, p), steps, above, below)
 
     return _in_steps(builder, leaking, x, alpha)
@@ -214,7 +209,7 @@ def reciprocal_sqrt(builder: Builder, x: Tensor) -> Value:
     if not builder.is_quantized(x) or x.dtype is I16:
         return _curved(builder, x, lambda a: 1 / unary("sqrt", a), curve)
     bits = 20
-    whole = Multiplier.nearest(1 / float(np.sqrt(np.float32(x.scale)) * builder.result.scale))
+    whole = Multiplier.nearest(1 / (math.sqrt(x.scale) * builder.result.scale))
 
     def root(steps: Expr) -> Expr:
         fraction, shift = inverse_root(steps)

@@ -104,7 +104,7 @@ def arithmetic(builder: Builder, a: Tensor, b: Tensor) -> Value:
         return builder.pointwise(lambda x, y: builder.clamped(combine(x, y), limits), a, b)
 
     def product(x: Value, y: Value) -> Value:
-        factor = float(np.float32(a.scale) * b.scale / builder.result.scale)
+        factor = a.scale * b.scale / builder.result.scale
         steps = combine(builder.steps(x, a), builder.steps(y, b))
         return builder.stored(builder.rescaled(steps, factor, reach(a) ** 2), limits)
 

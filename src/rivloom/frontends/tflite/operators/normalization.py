@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from rivloom.errors import Error
 from rivloom.expr import Expr, const, greatest, maximum, product, unary
 from rivloom.expr.dtypes import I16, I32
@@ -34,7 +32,7 @@ def softmax(builder: Builder, x: Tensor) -> Value:
         raise Error(f"a quantized row of {longest:,} elements or more can overflow TFLite's sum")
     if x.dtype is I16:
         _require_counting(builder.result, 32768, 0)
-        return quantized.wide_softmax(builder, value, float(np.float32(x.scale) * beta))
+        return quantized.wide_softmax(builder, value, x.scale * beta)
     _require_counting(builder.result, 256, x.dtype.limits[0])
     return quantized.softmax(builder, value, x.scale * beta)
 
