@@ -21,11 +21,12 @@ class Tensor:
     values: tuple = ()
     """The least and greatest integer that `seeded` gives it."""
     signature: tuple = ()
+    is_variable: bool = False
 
 
 @dataclass(frozen=True)
 class Graph:
-    """An operation is (kind, inputs, outputs) and perhaps its options."""
+    """An operation is (kind, inputs, outputs) and perhaps its options and intermediates."""
 
     inputs: list
     operations: list
@@ -89,7 +90,7 @@ def model_of(*graphs):
 
 
 def _subgraph(graph, model):
-    used = [x for _, inputs, outputs, *_ in graph.operations for x in (*inputs, *outputs)]
+    used = [x for each in graph.operations for xs in (*each[1:3], *each[4:]) for x in xs if x]
     places = {x: at for at, x in enumerate(dict.fromkeys((*used, *graph.inputs, *graph.outputs)))}
     table = schema.SubGraphT()
     table.tensors = [_tensor(tensor, at, model) for tensor, at in places.items()]
@@ -103,7 +104,7 @@ def _tensor(tensor, position, model):
     table.name, table.shape, table.buffer = f"t{position}", list(tensor.shape), len(model.buffers)
     name = tensor.dtype if isinstance(tensor.dtype, str) else np.dtype(tensor.dtype).name
     table.type = getattr(schema.TensorType, name.upper())
-    table.shapeSignature = list(tensor.signature) or None
+    table.shapeSignature, table.isVariable = list(tensor.signature) or None, tensor.is_variable
     if tensor.scale is not None:
         table.quantization = parameters = schema.QuantizationParametersT()
         parameters.scale = np.atleast_1d(tensor.scale).tolist()
@@ -114,7 +115,7 @@ def _tensor(tensor, position, model):
     return table
 
 
-def _operator(model, places, kind, inputs, outputs, settings=None):
+def _operator(model, places, kind, inputs, outputs, settings=None, intermediates=()):
     operator, code = schema.OperatorT(), schema.OperatorCodeT()
     if isinstance(settings, dict):
         code.customCode, kind = kind, "CUSTOM"
@@ -124,7 +125,9 @@ def _operator(model, places, kind, inputs, outputs, settings=None):
     code.version = 2 if kind == "BROADCAST_TO" else 1
     operator.opcodeIndex = len(model.operatorCodes)
     model.operatorCodes.append(code)
-    operator.inputs, operator.outputs = ([places[x] for x in xs] for xs in (inputs, outputs))
+    operator.inputs, operator.outputs, operator.intermediates = (
+        [places[x] if x else -1 for x in xs] for xs in (inputs, outputs, intermediates)
+    )
     name = type(settings).__name__[:-1]
     if hasattr(schema.BuiltinOptions, name):
         operator.builtinOptions = settings

@@ -72,6 +72,8 @@ class Operation:
     bodies: tuple[Subgraph, ...] = ()
     custom_options: bytes = b""
     """A flexbuffer, which a custom operator has in place of a table."""
+    intermediates: tuple[Tensor, ...] = ()
+    """They hold no data, and give the scales of steps within the operator."""
 
     @property
     def name(self) -> str:
@@ -236,7 +238,8 @@ def _operation(
     inputs = tuple(None if at < 0 else tensors[at] for at in integers(table.InputsAsNumpy()))
     outputs = tuple(tensors[at] for at in integers(table.OutputsAsNumpy()))
     custom = _vector(table.CustomOptionsAsNumpy()).tobytes()
-    return Operation(kind, inputs, outputs, options, bodies, custom)
+    inner = tuple(tensors[at] for at in integers(table.IntermediatesAsNumpy()))
+    return Operation(kind, inputs, outputs, options, bodies, custom, inner)
 
 
 def _options(stored: Any, union: type, code: int) -> Any:

@@ -1,85 +1,185 @@
-"""The fused LSTM."""
+"""The fused LSTM: in floats, with dynamic-range weights, or in 8 bits with a cell of 16."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import tflite
 
 from rivloom.errors import Error
-from rivloom.expr import Expr, as_index, cast, unary
-from rivloom.expr.dtypes import BOOL, F32, I32
-from rivloom.frontends.axes import slice_axis
-from rivloom.frontends.tflite.builder import Builder, operator, require_floats
+from rivloom.expr import Array, Expr, cast, unary
+from rivloom.expr.dtypes import F32, I8, I16, I32
+from rivloom.frontends.axes import fixed, slice_axis
+from rivloom.frontends.bodies import CountedLoop
+from rivloom.frontends.lookup import filled, put, size_of, take
+from rivloom.frontends.tflite.builder import Builder, operator
 from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph import ops
-from rivloom.graph.builder import GraphBuilder
-from rivloom.graph.ir import Graph, Value
+from rivloom.graph.builder import constant
+from rivloom.graph.ir import Value
+from rivloom.quant import dynamic, gates, integer
+from rivloom.quant.fixed_point import shift_away_from_zero
 from rivloom.quant.ops import clamp
+from rivloom.quant.wide import saturated
+
+_GATE_INTEGER_BITS = 3
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """The weights of the four gates side by side, in the order input, forget, cell, output."""
+
+    weights: Value
+    scales: Array | None
+    """One for each column, if they are quantized."""
+
+
+@dataclass(frozen=True)
+class _FloatCell:
+    clip: float
+    is_asymmetric: bool
+
+    def initial(self, builder: Builder) -> tuple[Value, Value]:
+        return builder.scalar(0, F32), builder.scalar(0, F32)
+
+    def project(self, builder: Builder, rows: Value, matrix: _Matrix, bias: Value | None) -> Value:
+        if matrix.scales is None:
+            total = builder.apply(ops.MatMul(F32), rows, matrix.weights)
+        else:
+            quantize = (
+                dynamic.quantize_asymmetric if self.is_asymmetric else dynamic.quantize_symmetric
+            )
+            stored, scale, zero_point = quantize(builder, rows, [1])
+            zero_points = zero_point, builder.scalar(0, I8)
+            sums = integer.contract(builder, ops.MatMul(I32), (stored, matrix.weights), zero_points)
+            total = builder.elementwise(
+                lambda a, b, c: cast(a, F32) * (b * c), sums.value, constant(matrix.scales), scale
+            )
+        return builder.elementwise(lambda a, b: a + b, total, bias) if bias else total
+
+    def advance(self, builder: Builder, cell: Value, sums: Value) -> tuple[Value, Value]:
+        def remembered(old: Expr, i: Expr, f: Expr, g: Expr) -> Expr:
+            new = unary("sigmoid", f) * old + unary("sigmoid", i) * unary("tanh", g)
+            return clamp(new, -self.clip, self.clip) if self.clip > 0 else new
+
+        admit, keep, fresh, show = _gates(builder, sums)
+        cell = builder.elementwise(remembered, cell, admit, keep, fresh)
+        return builder.elementwise(
+            lambda c, o: unary("sigmoid", o) * unary("tanh", c), cell, show
+        ), cell
+
+
+@dataclass(frozen=True)
+class _IntegerCell:
+    """The gates and the cell are 16-bit numbers, held in i32."""
+
+    x: Tensor
+    state: Tensor
+    hidden: Tensor
+    """Gives the scale at which each step's result is stored."""
+    cell_fraction_bits: int
+    clip: int
+
+    def initial(self, builder: Builder) -> tuple[Value, Value]:
+        return builder.zero_point(self.state), builder.scalar(0, I32)
+
+    def project(self, builder: Builder, rows: Value, matrix: _Matrix, bias: Value | None) -> Value:
+        """The inputs' share has the bias, and saturates before the state's share is added."""
+        if matrix.scales is None:
+            raise Error("an integer LSTM needs weights of int8")
+        source = self.x if bias else self.state
+        zero_points = builder.zero_point(source), builder.scalar(0, I8)
+        sums = integer.contract(builder, ops.MatMul(I32), (rows, matrix.weights), zero_points, bias)
+        factor = matrix.scales * np.float32(source.scale) * 2 ** (15 - _GATE_INTEGER_BITS)
+        share = builder.rescaled(sums.value, factor, sums.bound)
+        return builder.elementwise(saturated, share) if bias else share
+
+    def advance(self, builder: Builder, cell: Value, sums: Value) -> tuple[Value, Value]:
+        def remembered(old: Expr, i: Expr, f: Expr, g: Expr) -> Expr:
+            admitted = cast(shift_away_from_zero(i * g, 30 - self.cell_fraction_bits), I16)
+            new = saturated(shift_away_from_zero(f * old, 15) + cast(admitted, I32))
+            return clamp(new, -self.clip, self.clip) if self.clip > 0 else new
+
+        admit, keep, fresh, show = _gates(builder, builder.elementwise(saturated, sums))
+        admit, keep, show = (
+            gates.logistic(builder, x, _GATE_INTEGER_BITS) for x in (admit, keep, show)
+        )
+        fresh = gates.tanh(builder, fresh, _GATE_INTEGER_BITS)
+        cell = builder.elementwise(remembered, cell, admit, keep, fresh)
+        level = gates.tanh(builder, cell, 15 - self.cell_fraction_bits)
+        product = builder.elementwise(lambda a, b: a * b, show, level)
+        steps = builder.rescaled(product, np.float32(2**-30 / self.hidden.scale), 1 << 30)
+        return integer.stored(builder, steps, builder.scalar(self.hidden.zero_point, I8)), cell
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_LSTM")
 def lstm(builder: Builder, x: Tensor, *rest: Tensor | None) -> Value:
-    """The gates' tensors come in the order input, forget, cell, output."""
-    options = builder.options
-    require_floats(x, *rest)
+    options, form = builder.options, _form(builder, x, rest)
+    weights, recurrent = _matrix(builder, rest[:4]), _matrix(builder, rest[4:8])
+    order = (0, 1, 2) if options.TimeMajor() else (1, 0, 2)
+    sequence = builder.transpose(builder.read(x), order)
+    (steps, batch, depth), units = sequence.shape, recurrent.weights.shape[0]
+    rows = builder.reshape(sequence, (steps * batch, depth))
+    projected = form.project(builder, rows, weights, _stacked(builder, rest[11:15]))
+    projected = builder.reshape(projected, (steps, batch, 4 * units))
+
+    loop = CountedLoop(builder, size_of(builder, steps))
+    hidden, cell = (loop.carry(builder.broadcast(x, (batch, units))) for x in form.initial(builder))
+    body, outputs = loop.body, loop.carry(filled(builder, 0, x.dtype, (steps, batch, units)))
+    current = take(body, projected, loop.round)
+    sums = body.elementwise(
+        lambda a, b: a + b, form.project(body, hidden, recurrent, None), current
+    )
+    hidden, cell = form.advance(body, cell, sums)
+    builder.notices.append(
+        f"The LSTM {builder.source!r} starts each call from zeros, as LiteRT does after a reset."
+    )
+    outputs = loop.finish([hidden, cell, put(body, outputs, loop.round, hidden)])[-1]
+    return builder.transpose(outputs, order)
+
+
+def _form(builder: Builder, x: Tensor, rest: Sequence[Tensor | None]) -> _FloatCell | _IntegerCell:
+    options, (state, cell) = builder.options, rest[17:19]
     if any((*rest[8:11], *rest[15:17], *rest[19:])) or options.DiagonalRecurrentTensors():
         raise Error("peepholes, projection, layer norm and diagonal recurrence are not supported")
     if options.FusedActivationFunction() != tflite.ActivationFunctionType.TANH:
         raise Error("an activation other than TANH is not supported")
-    if not all(state and state.is_variable for state in rest[17:19]):
+    if not (state and state.is_variable and cell and cell.is_variable):
         raise Error("a state that is not a variable is not supported")
-    weights, recurrent, bias = (_stacked(builder, rest[at : at + 4]) for at in (0, 4, 11))
-    order = (0, 1, 2) if options.TimeMajor() else (1, 0, 2)
-    sequence = builder.transpose(builder.read(x), order)
-    (steps, batch, depth), units = sequence.shape, recurrent.shape[1]
-    rows = builder.reshape(sequence, (steps * batch, depth))
-    projected = builder.apply(ops.MatMul(F32), rows, builder.transpose(weights, (1, 0)))
-    biased = builder.elementwise(lambda a, b: a + b, projected, bias)
-    zero = builder.scalar(0, F32)
-    inputs = (
-        builder.scalar(True, BOOL),
-        builder.broadcast(builder.scalar(0, I32), (1,)),
-        *[builder.broadcast(zero, (batch, units))] * 2,
-        builder.broadcast(zero, (steps, batch, units)),
-        builder.reshape(biased, (steps, batch, 4 * units)),
-    )
-    if recurrent.data is None:
-        raise Error("recurrent weights that are not constant are not supported")
-    body = _step(builder.source, inputs, builder.transpose(recurrent, (1, 0)), options.CellClip())
-    builder.notices.append(
-        f"The LSTM {builder.source!r} starts each call from zeros, as LiteRT does after a reset."
-    )
-    return builder.transpose(builder.add(ops.Loop(body), *inputs)[-1], order)
+    if x.dtype is F32:
+        return _FloatCell(options.CellClip(), options.AsymmetricQuantizeInputs())
+    intermediates = builder.operation.intermediates
+    if (x.dtype, state.dtype, cell.dtype, len(intermediates)) != (I8, I8, I16, 5):
+        raise Error(
+            "an integer LSTM needs int8 inputs, an int16 cell and five intermediate tensors"
+        )
+    bits = -math.log2(cell.scale)
+    if abs(bits - round(bits)) >= 1e-3 or not 9 <= round(bits) <= 15:
+        raise Error("the scale of its cell must be a power of two from 2**-15 to 2**-9")
+    clip = int(min(float(np.float32(options.CellClip() / cell.scale)), 32767))
+    return _IntegerCell(x, state, intermediates[4], round(bits), clip)
 
 
-def _stacked(builder: Builder, gates: Sequence[Tensor | None]) -> Value:
-    present = [builder.read(gate) for gate in gates if gate]
+def _stacked(builder: Builder, parts: Sequence[Tensor | None]) -> Value:
+    present = [builder.read(part) for part in parts if part]
     if len(present) != 4:
         raise Error("coupled input and forget gates are not supported")
     return builder.apply(ops.Concat(0), *present)
 
 
-def _step(source: str, inputs: Sequence[Value], recurrent: Value, clip: float) -> Graph:
-    body = GraphBuilder()
-    body.source = source
-    _, time, hidden, cell, outputs, projected = (body.input("", x.type) for x in inputs)
-    current = body.reshape(body.apply(ops.Gather(0), projected, time), projected.shape[1:])
-    gates = body.elementwise(
-        lambda a, b: a + b, body.apply(ops.MatMul(F32), hidden, recurrent), current
-    )
-    units = hidden.shape[1]
-    admit, keep, fresh, show = (slice_axis(body, gates, 1, units, n * units) for n in range(4))
+def _matrix(builder: Builder, parts: Sequence[Tensor | None]) -> _Matrix:
+    weights = builder.transpose(_stacked(builder, parts), (1, 0))
+    if weights.dtype is F32:
+        return _Matrix(weights, None)
+    if weights.dtype is not I8 or any(part.zero_point for part in parts if part):
+        raise Error("its weights must be f32, or int8 with a zero point of 0")
+    scales = np.array([part.scale for part in parts if part], np.float32)
+    return _Matrix(weights, scales.repeat(fixed(weights.shape[1], "the gates") // 4))
 
-    def remembered(old: Expr, i: Expr, f: Expr, g: Expr) -> Expr:
-        new = unary("sigmoid", f) * old + unary("sigmoid", i) * unary("tanh", g)
-        return clamp(new, -clip, clip) if clip > 0 else new
 
-    cell = body.elementwise(remembered, cell, admit, keep, fresh)
-    hidden = body.elementwise(lambda c, o: unary("sigmoid", o) * unary("tanh", c), cell, show)
-    outputs = body.apply(ops.Scatter(), outputs, time, body.reshape(hidden, (1, *hidden.shape)))
-    time = body.elementwise(lambda t: t + 1, time)
-    more = body.elementwise(
-        lambda t: t < cast(as_index(outputs.shape[0]), I32), body.reshape(time, ())
-    )
-    return body.finish([more, time, hidden, cell, outputs])
+def _gates(builder: Builder, sums: Value) -> list[Value]:
+    units = sums.shape[1] // 4
+    return [slice_axis(builder, sums, 1, units, at * units) for at in range(4)]
