@@ -85,7 +85,8 @@ def interpolate(name, function, high, terms):
 
 def main():
     # Each weight turns the polynomial's error into the relative error of what is built on it.
-    fit("_EXP", lambda r: np.expm1(r) / r, lambda r: r / np.exp(r), -HALF_LN2, 2 * HALF_LN2, 6)
+    for name, high, terms in (("_EXP", 2 * HALF_LN2, 6), ("_EXP_NEAR_ZERO", HALF_LN2, 5)):
+        fit(name, lambda r: np.expm1(r) / r, lambda r: r / np.exp(r), -HALF_LN2, high, terms)
     fit(
         "_EXPM1",
         lambda r: (np.expm1(r) - r) / r**2,
@@ -102,14 +103,29 @@ def main():
         math.sqrt(2) - 1,
         8,
     )
-    fit("_RECIPROCAL", lambda e: -1 / (1 + e), lambda e: e * (1 + e), 0, 1, 3)
-    fit("_LOG_ERFC", lambda a: np.log(erfc(a)) / a, lambda a: a * erfc(a) / erf(a), 1e-6, 4, 9)
+    fit(
+        "_ERF",
+        lambda a: 8 * (1 - erfc(a) ** (1 / 8)) / a - 1,
+        lambda a: a * erfc(a) ** (7 / 8) / erf(a),
+        1e-6,
+        4,
+        8,
+    )
     fit_gelu("_GELU", lambda x: erfc(x * math.sqrt(0.5)), 8, 8)
     fit_gelu("_GELU_TANH", tanh_tail, 4, 11)
-    # These three are in the square of the argument.
+    # These five are in the square of the argument.
     octant, sqrt = (math.pi / 4) ** 2, np.sqrt
+    fit(
+        "_TANH",
+        lambda s: (np.tanh(sqrt(s)) / sqrt(s) - 1) / s,
+        lambda s: s,
+        1e-6,
+        HALF_LN2**2 / 4,
+        2,
+    )
     fit("_SIN", lambda s: (np.sin(sqrt(s)) / sqrt(s) - 1) / s, lambda s: s, 1e-6, octant, 3)
     fit("_COS", lambda s: (np.cos(sqrt(s)) - 1) / s, lambda s: s / np.cos(sqrt(s)), 1e-6, octant, 4)
+    fit("_TAN", lambda s: (np.tan(sqrt(s)) / sqrt(s) - 1) / s, lambda s: s, 1e-6, octant, 6)
     slope = math.tan(math.pi / 8) ** 2
     fit("_ATAN", lambda s: (np.arctan(sqrt(s)) / sqrt(s) - 1) / s, lambda s: s, 1e-6, slope, 4)
     interpolate("double._LOG_ERFC", lambda u: log_erfc_over_x(4 * u / (1 - u)) * (1 - u), 0.6, 22)

@@ -41,15 +41,16 @@ from rivloom.expr.series import (
 # From tools/fit_polynomials.py, lowest power first.
 # fmt: off
 _EXP = (0.9999999, 0.50000226, 0.16667198, 0.041620117, 0.00831904, 0.0016311518)
+_EXP_NEAR_ZERO = (0.9999997, 0.4999915, 0.16667648, 0.041897867, 0.008289737)
 _EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366258, 0.0013870646)
+_TANH = (-0.33331275, 0.13110721)
 _LOG1P = (
     -0.4999999, 0.33333945, -0.25001773, 0.19962235, -0.16570395,
     0.149165, -0.14307174, 0.08737681,
 )
-_RECIPROCAL = (-0.956498, 0.6925051, -0.23708872)
-_LOG_ERFC = (
-    -1.1283792, -0.636615, -0.10283348, 0.019408708, -0.00039253698,
-    -0.0010420952, 0.00025520008, -2.6742177e-06, -4.5296742e-06,
+_ERF = (
+    0.12837917, 0.5570428, 0.016713295, -0.052716415,
+    -0.001489326, 0.0041011665, -0.0007105534, 3.835842e-05,
 )
 _GELU = (
     -0.19947103, -0.1392631, -0.0058929627, 0.026309798,
@@ -67,39 +68,36 @@ GELU_SLOPE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
 """`gelu_tanh` is x * (1 + tanh(slope * (x + cubic * x**3))) / 2."""
 
+_LOG2_E = 1 / math.log(2)
 _LN2 = float(np.float32(math.log(2)))
 _LN2_REST = math.log(2) - _LN2
 _FRACTION_BITS = FRACTION_BITS[F32]
 _ROUNDER = rounder(F32)
 
 
-def _exp_from(x: Expr, rounded: Expr) -> Expr:
-    """exp(x) as 2**n * exp(x - n ln 2), given `n + _ROUNDER`."""
-    n = rounded - _ROUNDER
-    rest = fma(n, -_LN2_REST, fma(n, -_LN2, x))
-    result = polynomial(rest, (1, *_EXP)) * power_of_two(rounded)
-    return select(x < -126.4 * _LN2, 0, result)
+def _remainder(x: Expr, n: Expr) -> Expr:
+    """x - n ln 2, to more digits of ln 2 than f32 has."""
+    return fma(n, -_LN2_REST, fma(n, -_LN2, x))
 
 
 def _exp(x: Expr) -> Expr:
+    """2**n * exp(x - n ln 2)."""
     # With n held to 127, the polynomial covers the last binade and overflows by itself after it.
-    return _exp_from(x, minimum(fma(x, 1 / math.log(2), _ROUNDER), _ROUNDER + 127))
+    rounded = minimum(fma(x, _LOG2_E, _ROUNDER), _ROUNDER + 127)
+    rest, scale = _remainder(x, rounded - _ROUNDER), power_of_two(rounded)
+    return select(rounded < _ROUNDER - 126, 0, fma(polynomial(rest, _EXP), rest * scale, scale))
 
 
-def _one_minus_exp(x: Expr) -> Expr:
-    """1 - exp(x) for -80 < x <= 0, without cancellation near zero."""
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    rest = fma(rounded - _ROUNDER, -_LN2, x)
-    expm1 = fma(rest * rest, polynomial(rest, _EXPM1), rest)
-    scale = power_of_two(rounded)
-    return fma(-scale, expm1, 1 - scale)
+def _rough_reciprocal(x: Expr) -> Expr:
+    """1 / x to 13 bits, for 1 <= x <= 2**126.
 
-
-def _reciprocal_of_one_plus(x: Expr) -> Expr:
-    """1 / (1 + x) for 0 <= x <= 1: an estimate, then one step that cubes its error."""
-    estimate = polynomial(x, (1, *_RECIPROCAL))
-    error = fma(-x, estimate, 1 - estimate)
-    return fma(estimate, fma(error, error, error), estimate)
+    Negating the bits negates the logarithm, roughly. With this offset, x times the guess lies
+    between `low` and `high`, where a straight line is close enough to its reciprocal.
+    """
+    low, high = math.sqrt(2), (1 + math.sqrt(2)) ** 2 / 4
+    guess = bitcast(bitcast(const(low * 2.0**127, F32), I32) - bitcast(x, I32), F32)
+    slope = -2 / (low * high + (low + high) ** 2 / 4)
+    return guess * slope * fma(x, guess, -(low + high))
 
 
 def _log(x: Expr) -> Expr:
@@ -118,23 +116,37 @@ def _log(x: Expr) -> Expr:
 
 
 def _tanh(x: Expr) -> Expr:
-    """(1 - e) / (1 + e), where e = exp(-2 |x|)."""
-    numerator = _one_minus_exp(magnitude_up_to(x, 10) * -2)
-    return binary("copysign", numerator * _reciprocal_of_one_plus(1 - numerator), x)
+    """By the addition theorem, from tanh(n ln 2 / 2) = (2**n - 1) / (2**n + 1) and a small rest."""
+    size = magnitude_up_to(x, 10)
+    rounded = fma(size, 2 * _LOG2_E, _ROUNDER)
+    rest, scale = fma(rounded - _ROUNDER, -_LN2 / 2, size), power_of_two(rounded)
+    square = rest * rest
+    small = fma(rest * square, polynomial(square, _TANH), rest)
+    numerator, denominator = fma(scale + 1, small, scale - 1), fma(scale - 1, small, scale + 1)
+    reciprocal = _rough_reciprocal(denominator)
+    rough = numerator * reciprocal
+    return binary("copysign", fma(fma(-denominator, rough, numerator), reciprocal, rough), x)
 
 
 def _erf(x: Expr) -> Expr:
-    """1 - exp(log(erfc |x|)): that logarithm is smooth enough for a single polynomial."""
-    magnitude = magnitude_up_to(x, 4)
-    return binary("copysign", _one_minus_exp(magnitude * polynomial(magnitude, _LOG_ERFC)), x)
+    """1 - (1 - u / 8)**8, since the eighth root of erfc suits a short polynomial. Each squaring is
+    stated in u alone, so that nothing cancels near zero."""
+    size = magnitude_up_to(x, 4)
+    result = fma(size, polynomial(size, _ERF), size)
+    for power in (8, 4, 2):
+        result = fma(result * result, -0.5 / power, result)
+    return binary("copysign", result, x)
 
 
 def _sigmoid(x: Expr) -> Expr:
-    """1 / (1 + e) to the right of zero and e / (1 + e) to the left, where e = exp(-|x|)."""
-    falling = binary("copysign", x, -1)
-    power = _exp_from(falling, fma(falling, 1 / math.log(2), _ROUNDER))
-    reciprocal = _reciprocal_of_one_plus(power)
-    return select(x < 0, power * reciprocal, reciprocal)
+    """1 / (1 + 2**-n * exp(n ln 2 - x)), and a step where that power is out of range."""
+    rounded = fma(x, -_LOG2_E, _ROUNDER)
+    n = _ROUNDER - rounded
+    mirrored = [c * (-1) ** power for power, c in enumerate((1, *_EXP_NEAR_ZERO))]
+    denominator = fma(polynomial(_remainder(x, n), mirrored), power_of_two(rounded), 1)
+    rough = _rough_reciprocal(denominator)
+    result = fma(rough, fma(-denominator, rough, 1), rough)
+    return select(unary("abs", n) > 126, minimum(maximum(n, 0), 1), result)
 
 
 def _gelu(x: Expr, root: Sequence[float], end: float, squarings: int) -> Expr:
@@ -173,9 +185,8 @@ def _double_gelu_tanh(x: Expr) -> Expr:
 def _expm1(x: Expr) -> Expr:
     """Half the result is built first, since 2**n itself may overflow."""
     bounded = clamped(x, -20, 89)
-    rounded = fma(bounded, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    rest = fma(n, -_LN2_REST, fma(n, -_LN2, bounded))
+    rounded = fma(bounded, _LOG2_E, _ROUNDER)
+    rest = _remainder(bounded, rounded - _ROUNDER)
     excess, half = fma(rest * rest, polynomial(rest, _EXPM1), rest), power_of_two(rounded - 1)
     return binary("copysign", fma(half, excess, half - 0.5) * 2, x)
 

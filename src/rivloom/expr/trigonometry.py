@@ -19,6 +19,7 @@ _COS = {
     F32: (-0.5, 0.041666646, -0.001388731, 2.4432327e-05),
     F64: tuple((-1) ** k / math.factorial(2 * k) for k in range(1, 9)),
 }
+_TAN = (0.3333314, 0.13339181, 0.053382408, 0.024525002, 0.0029787726, 0.009463411)
 _ATAN = {
     F32: (-0.33332956, 0.19977944, -0.13880008, 0.080607556),
     F64: tuple((-1) ** k / (2 * k + 1) for k in range(1, 20)),
@@ -76,7 +77,9 @@ def _reduce(size: Expr) -> tuple[Expr, Expr]:
     rest = cast(cast(high - (quarters << width - 2), signed), dtype)
     rest = fma(cast(cast(low >> half, signed), dtype), 2.0**-half, rest)
     rest = fma(cast(cast(low & (1 << half) - 1, signed), dtype), 2.0**-width, rest)
-    angle = fma(size, 0, rest * (math.pi * 2.0 ** (1 - width)))  # NaN for an infinite size
+    unit = const(math.pi * 2.0 ** (1 - width), dtype)
+    lost = math.pi * 2.0 ** (1 - width) - unit.value
+    angle = fma(size, 0, fma(rest, unit, rest * lost))  # NaN for an infinite size
     is_small = size < math.pi / 4
     return select(is_small, 0, quarters), select(is_small, size, angle)
 
@@ -109,7 +112,12 @@ def cos(x: Expr) -> Expr:
 
 def tan(x: Expr) -> Expr:
     quarters, angle = _reduce(unary("abs", x))
-    (sine, cosine), even = _sine_and_cosine(angle), equal(quarters & 1, 0)
+    even = equal(quarters & 1, 0)
+    if x.dtype is F32:  # a quotient of two polynomials would err by more than 4 ulp
+        square = angle * angle
+        tangent = fma(angle * square, polynomial(square, _TAN), angle)
+        return _odd(select(even, tangent, -1 / tangent), x)
+    sine, cosine = _sine_and_cosine(angle)
     return _odd(select(even, sine, -cosine) / select(even, cosine, sine), x)
 
 
