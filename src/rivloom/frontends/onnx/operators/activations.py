@@ -123,6 +123,15 @@ def gelu(builder: Builder, x: Value, *, approximate: Literal["none", "tanh"] = "
     return _rounded_once(builder, lambda a: formulas.gelu(a, by_tanh=approximate == "tanh"), x)
 
 
+@operator("Gelu", "BiasGelu", "FastGelu", domain="com.microsoft")
+def gelu_with_bias(builder: Builder, x: Value, bias: Value | None = None) -> Value:
+    """What onnxruntime's optimizer writes. FastGelu is the form with tanh."""
+    biased = x if bias is None else builder.elementwise(lambda a, b: a + b, x, bias)
+    return gelu(
+        builder, biased, approximate="tanh" if builder.node.op_type == "FastGelu" else "none"
+    )
+
+
 def _softplus(x: Expr) -> Expr:
     small = unary("exp", -unary("abs", x))
     total = small + 1
