@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
+from onnx import helper
 
 from rivloom.expr import walk
 from rivloom.graph import ops
@@ -97,6 +98,21 @@ def test_every_spelling_of_gelu_becomes_one_node(name, text):
 
 def test_the_operator_s_tanh_form_is_recovered():
     assert gelus(after(recover_gelu, om.single("Gelu", (9,), approximate="tanh"))) == ["gelu_tanh"]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "name"),
+    [
+        ("Gelu", 1, "gelu"),
+        ("BiasGelu", 2, "gelu"),
+        ("FastGelu", 1, "gelu_tanh"),
+        ("FastGelu", 2, "gelu_tanh"),
+    ],
+)
+def test_onnxruntime_s_own_operators_are_recovered(op, inputs, name):
+    proto = om.single(op, *[(4, 9), om.weights(9)][:inputs], domain="com.microsoft")
+    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    assert gelus(after(recover_gelu, proto)) == [name]
 
 
 def test_work_before_and_after_a_gelu_stays():
@@ -223,6 +239,22 @@ def test_tables_that_differ_between_the_halves_are_not_taken_for_one():
     tensors = ROTARY | TABLES | {"other": om.weights(3, 4, seed=9)}
     proto = spelled(CONCATENATED.replace("Mul b c", "Mul b other"), tensors)
     assert not rotaries(after(recover_rotary, proto))
+
+
+@pytest.mark.parametrize("text", [ROTATE_HALF, CONCATENATED, ROTATE_PAIRS])
+@pytest.mark.parametrize(("rest", "axis"), [(4, 2), (3, 2), (8, 1)])
+def test_what_is_appended_to_a_rotation_keeps_its_place(text, rest, axis):
+    tensors = ROTARY | TABLES | {"z": (2, 3, rest)}
+    proto = spelled(f"{text}; out = Concat y z axis={axis}", tensors, "out")
+    graph = after(recover_rotary, proto)
+    assert rotaries(graph) == ["rotary"]
+    assert ("Concat" in primitives(graph)) == (rest != 4)
+
+
+def test_turning_part_of_a_head_takes_one_layer():
+    text = ROTATE_PAIRS + "; head = Concat y z axis=-1; out = MatMul head k"
+    program = compiling.check(spelled(text, ROTARY | TABLES | {"k": (2, 16, 8)}, "out"))
+    assert compiling.layers(program) == ["concat", "matmul"]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from rivloom.expr import TRUE, Dim, Expr, as_index, fma, load, substitute
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
 from rivloom.graph.interpreter import compact
-from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
+from rivloom.graph.ir import ZERO, Graph, Node, Shape, Value, axes_of
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.rewrite import sources_of
 from rivloom.graph.views import is_affine
@@ -57,12 +57,28 @@ class _Read:
     signs: tuple[int, int]
 
 
+@dataclass(frozen=True)
+class _Rotation:
+    axis: int
+    pairing: _Pairing
+    reads: Sequence[_Read]
+    """The element, the cosine, the element's partner and the sine."""
+    parts: Sequence[Node]
+
+
 def recover_rotary(graph: Graph) -> Graph:
-    nodes = [_as_rotary(node, graph) or node for node in graph.nodes]
-    return graph if tuple(nodes) == graph.nodes else remove_dead_code(graph.with_nodes(nodes))
+    nodes, rotations = list[Node](), dict[Value, _Rotation]()
+    for node in graph.nodes:
+        if rotation := _rotation_ending_at(node, graph):
+            rotations[node.output] = rotation
+            node = _composite(rotation, node)
+        elif node.inputs and _completes_head(node, rotations.get(node.inputs[0]), graph):
+            node = _composite(rotations[node.inputs[0]], node, unturned=node.inputs[1:])
+        nodes.append(node)
+    return remove_dead_code(graph.with_nodes(nodes)) if rotations else graph
 
 
-def _as_rotary(last: Node, graph: Graph) -> Node | None:
+def _rotation_ending_at(last: Node, graph: Graph) -> _Rotation | None:
     axis = _axis_of_pairs(last)
     if axis is None or not _has_products(last, graph):
         return None
@@ -71,11 +87,17 @@ def _as_rotary(last: Node, graph: Graph) -> Node | None:
         element = load(last.output, last.output.dtype, *pairing.index)
         first, second = (tracer.products(substitute(element, {pairing.place: p})) for p in (0, 1))
         for one, other in product(_arrangements(first), _arrangements(second)):
-            if reads := _as_rotation(one, other, pairing):
-                inputs = tuple(dict.fromkeys(read.value for read in reads))
-                op = ops.Composite("rotary", (axis,), _body(inputs, reads, pairing, last.output))
-                return replace(last, op=op, inputs=inputs, sources=sources_of(tracer.parts))
+            if reads := _rotation_reads(one, other, pairing):
+                return _Rotation(axis, pairing, reads, tracer.parts)
     return None
+
+
+def _completes_head(node: Node, rotation: _Rotation | None, graph: Graph) -> bool:
+    """Whether it appends the part of a head that is not turned, and that splits as the pairs do."""
+    if rotation is None or node.op != ops.Concat(rotation.axis) or len(node.inputs) != 2:
+        return False
+    extent, group = node.inputs[1].shape[rotation.axis], rotation.pairing.shape[rotation.axis + 1]
+    return graph.uses[node.inputs[0]] == 1 and isinstance(extent, int) and extent % group == 0
 
 
 def _axis_of_pairs(node: Node) -> int | None:
@@ -197,7 +219,7 @@ def _arrangements(products: Sequence[_Product]) -> Iterator[tuple[_Factor, ...]]
             yield (*left, *right)
 
 
-def _as_rotation(
+def _rotation_reads(
     first: Sequence[_Factor], second: Sequence[_Factor], pairing: _Pairing
 ) -> list[_Read] | None:
     (a, cosine, b, sine), (b_again, other_cosine, a_again, other_sine) = first, second
@@ -246,14 +268,32 @@ def _is_same(one: Value, other: Value) -> bool:
     return a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
-def _body(
-    inputs: Sequence[Value], reads: Sequence[_Read], pairing: _Pairing, result: Value
-) -> Graph:
+def _deinterleaved(read: _Read, pairing: _Pairing) -> _Read:
+    """A constant table with the even entries of a row before the odd: no load is strided."""
+    *_, number, place = axes_of(pairing.shape)
+    half, data = pairing.shape[-2], read.value.data
+    is_whole_row = read.index[-1:] == (number * 2 + place,) and read.value.shape[-1] == half * 2
+    if data is None or place is not pairing.place or not is_whole_row or not data.strides[-1]:
+        return read
+    rows = np.concatenate([compact(data)[..., 0::2], compact(data)[..., 1::2]], axis=-1)
+    outer = zip(read.index[:-1], rows.shape[:-1], strict=True)
+    index = (*(each if extent > 1 else ZERO for each, extent in outer), place * half + number)
+    return replace(read, value=constant(rows), index=index)
+
+
+def _composite(rotation: _Rotation, last: Node, unturned: Sequence[Value] = ()) -> Node:
+    axis, pairing, shape = rotation.axis, rotation.pairing, rotation.pairing.shape
+    reads = [_deinterleaved(read, pairing) for read in rotation.reads]
+    inputs = tuple(dict.fromkeys([*(read.value for read in reads), *unturned]))
     body = GraphBuilder()
     inner = {value: body.input("", value.type) for value in inputs}
-    operands = [body.view(inner[read.value], ops.View(pairing.shape, read.index)) for read in reads]
-    table = constant(np.array(_signs(*reads[2:]), result.dtype.numpy))
-    signs = body.view(table, ops.View(pairing.shape, (pairing.place,)))
+    operands = [body.view(inner[read.value], ops.View(shape, read.index)) for read in reads]
+    table = constant(np.array(_signs(*reads[2:]), last.output.dtype.numpy))
+    signs = body.view(table, ops.View(shape, (pairing.place,)))
     # The product with 1 or -1 is exact, and takes the place of the addition.
-    turned = body.elementwise(lambda a, c, b, s, sign: fma(b * s, sign, a * c), *operands, signs)
-    return body.finish([body.reshape(turned, result.shape)])
+    result = body.elementwise(lambda a, c, b, s, sign: fma(b * s, sign, a * c), *operands, signs)
+    for rest in unturned:  # joined before the reshape, the turned part is written in place
+        split = (*shape[:axis], rest.shape[axis] // shape[axis + 1], *shape[axis + 1 :])
+        result = body.apply(ops.Concat(axis), result, body.reshape(inner[rest], split))
+    op = ops.Composite("rotary", (axis,), body.finish([body.reshape(result, last.output.shape)]))
+    return Node(op, inputs, last.outputs, sources_of([last, *rotation.parts]))
