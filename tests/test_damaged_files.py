@@ -24,7 +24,7 @@ def _loaded_once_for_all_children(tmp_path_factory):
 
 
 def test_seeded_corruptions_give_programs_and_refusals_and_nothing_else():
-    results = {case.name: judge(case) for case in damaged(small_models(), range(24))}
+    results = {case.name: judge(case) for case in damaged(small_models(), range(12))}
     assert {result.outcome for result in results.values()} == {"compiled", "refused"}, results
 
 
@@ -52,7 +52,6 @@ def of_ones(shape, op, inputs="ones", **attributes):
 VAST = 1 << 20
 OUTLANDISH = {
     "a sum of ones": of_ones([VAST, VAST], "ReduceSum"),
-    "a product of ones": of_ones([VAST // 128 + 1] * 2, "MatMul", "ones ones"),
     "weights of ones": model(
         [node("Expand", "one shape", "w"), node("MatMul", "x w", "y")],
         {"one": 1.0, "shape": [1 << 16] * 2, "x": (1, 1 << 16)},

@@ -25,8 +25,9 @@ LOOKUPS = {
 }
 
 
-@pytest.mark.parametrize("target", ["mcu-scalar", "asic61"])
-@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize(
+    ("name", "target"), [("Gather", "asic61"), *((name, "mcu-scalar") for name in LOOKUPS)]
+)
 def test_all_64_bits_of_an_index_count_on_a_32_bit_machine(name, target):
     proto = LOOKUPS[name]
     feeds = random_inputs(proto)

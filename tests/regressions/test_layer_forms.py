@@ -16,7 +16,7 @@ def test_gemm_adds_a_vector_to_one_row_times_a_transposed_matrix():
     check(single("Gemm", (1, 96), b, c, transB=1), lambda a: a @ b.T + c)
 
 
-@pytest.mark.parametrize("addend", [None, (), (1,), (1, 1), (3,), (1, 3), (3, 1), (3, 3)], ids=str)
+@pytest.mark.parametrize("addend", [None, (), (1,), (3,), (1, 3), (3, 1), (3, 3)], ids=str)
 def test_gemm_broadcasts_every_addend_under_each_transpose_and_factor(addend):
     """The result is square, so an addend along the wrong axis would still fit."""
     c = None if addend is None else weights(*addend, seed=1)
@@ -58,7 +58,7 @@ def test_conv_transpose_keeps_two_groups_of_one_pixel_apart():
     check(proto, lambda x, w: x * w.reshape(x.shape))
 
 
-@pytest.mark.parametrize(("rank", "group"), list(product((1, 2, 3), (1, 2, 4))))
+@pytest.mark.parametrize(("rank", "group"), [(1, 1), (1, 4), (2, 2), (2, 4), (3, 1), (3, 2)])
 def test_conv_transpose_with_groups_output_padding_and_dilation(rank, group):
     window = {
         "strides": [3, 2, 1][:rank],

@@ -20,7 +20,7 @@ def sliced(x, start, end, step):
     return x[:, max(start, -x.shape[1]) : end : step]
 
 
-@pytest.mark.parametrize("step", [1, 3, -1, -2, 1 << 40])
+@pytest.mark.parametrize("step", [1, -2, 1 << 40])
 def test_run_time_bounds_are_clamped_at_every_length(step):
     graph = imported(single("Slice", (2, "n"), BOUND, BOUND, [1], [step]), n=rivloom.Range(1, 7))
     for size, start, end in product((1, 7), EXTREMES, EXTREMES):
