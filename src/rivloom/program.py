@@ -1,4 +1,7 @@
-"""The Python interface: compile a model or load a folder, then run, verify and save it."""
+"""The Python interface: compile a model or load a folder, then run, verify and save it.
+
+The runners are imported when a program is run, so that compiling does not wait for them.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,10 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-import onnx
 from numpy.typing import ArrayLike
 
 from rivloom.errors import Error, suggestion
@@ -23,39 +26,27 @@ from rivloom.output.names import EXPORT, Names
 from rivloom.output.report import Const
 from rivloom.pipeline import compile_model
 from rivloom.progress import task
-from rivloom.runners import native, portable, qemu, simulator
 from rivloom.runners.comparison import DEFAULT_RTOL, Tolerance
-from rivloom.runners.data import read_inputs
 from rivloom.runners.feed import Feed, checked_feed, seeded_feed
 from rivloom.runners.index_limits import index_limits
-from rivloom.runners.probes import Probes, Trace
 from rivloom.runners.reference import identify
-from rivloom.runners.result import Result
-from rivloom.runners.verification import (
-    Verification,
-    amplifies_rounding,
-    choose_model,
-    verify_layers,
-    verify_outputs,
-    verify_quantized,
-)
 from rivloom.targets import DEFAULT_TARGET, load_target
 from rivloom.targets.quantities import BYTES
 
 if TYPE_CHECKING:
+    import onnx
     import torch
+
+    from rivloom.runners.probes import Trace
+    from rivloom.runners.result import Result
+    from rivloom.runners.verification import Verification
 
 PathLike = str | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike] | PathLike | None
 """Arrays by name, a file or folder of them, or None for seeded ones."""
 
-_Runner = Callable[[Bundle, Feed, int], Result]
-_RUNNERS: dict[str, _Runner] = {
-    "sim": simulator.run,
-    "qemu": qemu.run,
-    "native": native.run,
-    "c": portable.run,
-}
+_RUNNERS = {"sim": "simulator", "qemu": "qemu", "native": "native", "c": "portable"}
+"""The module of `rivloom.runners` that has each one's `run`."""
 
 
 class Program:
@@ -94,6 +85,9 @@ class Program:
         a line about each instruction. `profile` and `counters` fill in the result's `profile` and
         `stalls`.
         """
+        from rivloom.runners import simulator
+        from rivloom.runners.probes import Probes
+
         run, probes = _runner(runner), Probes(trace, profile, counters, limit)
         if repeat < 1:
             raise Error(f"--repeat must be 1 or more, not {repeat}")
@@ -115,18 +109,22 @@ class Program:
     ) -> Verification:
         """Compare with the source model, or `model`, in its own runtime. An element may differ by
         `atol` plus `rtol` of its tensor's largest value."""
+        from rivloom.runners import verification
+
         bundle, run, tolerance = self._bundle, _runner(runner), Tolerance(rtol, atol)
-        if per_layer and run is not simulator.run:
+        if per_layer and runner != "sim":
             raise Error("--per-layer reads the simulator's memory. Use it with --runner sim.")
         feed = self._feed(inputs)
         given = None if model is None else readable(model, None, Bindings())
-        source, notices = choose_model(bundle, given, self._model)
+        source, notices = verification.choose_model(bundle, given, self._model)
         feed = replace(feed, notices=(*notices, *feed.notices))
-        if amplifies_rounding(bundle):
-            return verify_quantized(bundle, source, feed, tolerance, run(bundle, feed, 1))
+        if verification.amplifies_rounding(bundle):
+            return verification.verify_quantized(
+                bundle, source, feed, tolerance, run(bundle, feed, 1)
+            )
         if per_layer:
-            return verify_layers(bundle, source, feed, tolerance)
-        return verify_outputs(bundle, source, feed, tolerance, run(bundle, feed, 1))
+            return verification.verify_layers(bundle, source, feed, tolerance)
+        return verification.verify_outputs(bundle, source, feed, tolerance, run(bundle, feed, 1))
 
     def save(self, folder: PathLike, emit: str | Iterable[str] = ()) -> None:
         """Write the output folder, whole or not at all. Files of your own in it stay."""
@@ -135,6 +133,8 @@ class Program:
         self._bundle = bundle
 
     def _feed(self, inputs: Inputs) -> Feed:
+        from rivloom.runners.data import read_inputs
+
         report = self._bundle.report
         if inputs is None:
             return seeded_feed(report)
@@ -203,6 +203,9 @@ def load(folder: PathLike) -> Program:
 
 def verify_each(program: Program, samples: Iterable[Inputs]) -> list[Verification]:
     """`verify` for many inputs of one shape, at a fraction of the cost."""
+    from rivloom.runners import simulator
+    from rivloom.runners.verification import choose_model, verify_outputs
+
     bundle, feeds = program._bundle, [program._feed(inputs) for inputs in samples]
     source, _ = choose_model(bundle, None, program._model)
     runs = zip(feeds, simulator.run_each(bundle, feeds), strict=True)
@@ -227,7 +230,8 @@ def _imported(source: SourceModel | Export, bindings: Bindings) -> Model:
     return replace(imported, notices=source.notices + imported.notices)
 
 
-def _runner(name: str) -> _Runner:
+def _runner(name: str) -> Callable[[Bundle, Feed, int], Result]:
     if name not in _RUNNERS:
         raise Error(f"there is no runner {name!r}. {suggestion(name, _RUNNERS)}")
-    return _RUNNERS[name]
+    module = import_module(f"rivloom.runners.{_RUNNERS[name]}")
+    return cast("Callable[[Bundle, Feed, int], Result]", module.run)

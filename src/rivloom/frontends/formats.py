@@ -1,25 +1,24 @@
-"""The kinds of model that have a reader of their own, and the runtime that each is held to."""
+"""The kinds of model that have a reader of their own, and the runtime that each is held to.
+
+A front end is imported when a model needs it: each takes tenths of a second to load.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from onnx import ModelProto
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rivloom.expr import Array
-from rivloom.frontends import onnx, tflite
-from rivloom.frontends.onnx.reference import run_onnxruntime
-from rivloom.frontends.onnx.survey import survey_model
 from rivloom.frontends.survey import Survey
-from rivloom.frontends.tflite.reference import run_litert
-from rivloom.frontends.tflite.survey import survey_tflite
 from rivloom.graph.ir import Model
 from rivloom.options import Bindings
 
-SourceModel = Path | ModelProto
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+SourceModel: TypeAlias = "Path | ModelProto"
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,30 @@ class Format:
     """All that is wrong with a model that `read` refuses."""
 
 
-_ONNX = Format(onnx.import_model, "onnxruntime", run_onnxruntime, survey_model)
-_TFLITE = Format(tflite.import_model, "LiteRT", run_litert, survey_tflite)
-_BY_SUFFIX = {".onnx": _ONNX, ".onnxtxt": _ONNX, ".tflite": _TFLITE}
+def _onnx() -> Format:
+    from rivloom.frontends.onnx import import_model
+    from rivloom.frontends.onnx.reference import run_onnxruntime
+    from rivloom.frontends.onnx.survey import survey_model
+
+    return Format(import_model, "onnxruntime", run_onnxruntime, survey_model)
+
+
+def _tflite() -> Format:
+    from rivloom.frontends.tflite import import_model
+    from rivloom.frontends.tflite.reference import run_litert
+    from rivloom.frontends.tflite.survey import survey_tflite
+
+    return Format(import_model, "LiteRT", run_litert, survey_tflite)
+
+
+_BY_SUFFIX = {".onnx": _onnx, ".onnxtxt": _onnx, ".tflite": _tflite}
 
 
 def format_of(model: SourceModel) -> Format:
     """A file of no known suffix goes to ONNX's reader, which says what it seems to be."""
-    return _BY_SUFFIX.get(model.suffix.lower(), _ONNX) if isinstance(model, Path) else _ONNX
+    suffix = model.suffix.lower() if isinstance(model, Path) else ".onnx"
+    return _BY_SUFFIX.get(suffix, _onnx)()
+
+
+def has_reader(path: Path) -> bool:
+    return path.suffix.lower() in _BY_SUFFIX

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from rivloom.compiled import ALIGNMENT, Compiled
 from rivloom.errors import Error, suggestion
+from rivloom.expr import Expr
+from rivloom.loops.ir import Module
 from rivloom.output.code import assembly_text, object_file
 from rivloom.output.content import Content
 from rivloom.output.describe import describe
@@ -20,7 +22,6 @@ from rivloom.output.memories import intel_hex_images, readmemh_images
 from rivloom.output.names import REPORT, TARGET, WEIGHTS, WEIGHTS_SECTION, Names, comment_text
 from rivloom.output.report import Report, Source
 from rivloom.output.templating import render
-from rivloom.portable import c_source
 from rivloom.targets import Target, load_target, target_text
 
 _PAGE = "report.html"
@@ -121,8 +122,14 @@ def bundle_of(
     }
     report = describe(compiled, names, image, source, index_limits)
     dims = compiled.dims + compiled.computed_dims
-    portable = cache(partial(c_source, compiled.module, dims, names.stem, comment_text))
+    portable = cache(partial(_c_source, compiled.module, dims, names))
     return Bundle(report, compiled.target, {}, portable).with_files(files)
+
+
+def _c_source(module: Module, dims: tuple[Expr, ...], names: Names) -> str:
+    from rivloom.portable import c_source
+
+    return c_source(module, dims, names.stem, comment_text)
 
 
 def extra_kinds(emit: str | Iterable[str]) -> set[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import binascii
 
 import numpy as np
-from elftools.elf.elffile import ELFFile
 
 from rivloom.errors import Error
 from rivloom.expr import Array
@@ -28,6 +27,7 @@ def readmemh_images(image: Content, target: Target) -> dict[str, Content]:
 def intel_hex_images(image: Content, target: Target) -> dict[str, Content]:
     """The same bytes, at their addresses in the memory map."""
     import bincopy
+    from elftools.elf.elffile import ELFFile
 
     files = {}
     for name, words in _contents(image, target).items():
@@ -46,6 +46,8 @@ def intel_hex_images(image: Content, target: Target) -> dict[str, Content]:
 
 def _contents(image: Content, target: Target) -> dict[str, Array]:
     """For each memory that has any, a row of bytes for each word up to the last with content."""
+    from elftools.elf.elffile import ELFFile
+
     segments = [at for at in ELFFile(image.open()).iter_segments("PT_LOAD") if at["p_filesz"]]
     contents = {}
     for name, span in target.address_map.items():

@@ -6,12 +6,10 @@ import hashlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import onnx
-
 from rivloom.expr import Array
+from rivloom.frontends.damage import refusing_damage
 from rivloom.frontends.exporters import Export
 from rivloom.frontends.formats import SourceModel, format_of
-from rivloom.frontends.onnx.reader import refusing
 from rivloom.output.report import Source
 from rivloom.progress import task
 
@@ -22,9 +20,9 @@ def identify(model: SourceModel | Export) -> Source:
         is_file = model.origin is not None and Path(model.origin).is_file()
         digest = identify(Path(model.origin or "")).sha256 if is_file else exported
         return Source(model.origin, digest, export_sha256=exported)
-    if isinstance(model, onnx.ModelProto):
+    if not isinstance(model, Path):
         return Source(None, hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest())
-    with refusing(str(model)), model.open("rb") as file:
+    with refusing_damage(str(model), "ONNX"), model.open("rb") as file:
         # A model in a download cache is a link, and its external data lies beside the link.
         path = model.parent.resolve() / model.name
         digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,13 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
 
 from rivloom.errors import Error
 from rivloom.expr import Array
-from rivloom.frontends.onnx.reference import run_onnxruntime
+from rivloom.frontends.formats import format_of
+
+if TYPE_CHECKING:
+    import onnx
 
 MOST_BYTES = (1 << 31) - (1 << 24)
 """Of an export's weights. It is one protobuf message, which holds 2 GiB with the graph."""
@@ -86,7 +89,7 @@ def check_export(
     Gives notices.
     """
     try:
-        outputs = run_onnxruntime(model, inputs)
+        outputs = format_of(model).run(model, inputs, ())
     except Error as error:
         return (f"The export was not compared with {framework}: {error}",)
     if len(outputs) != len(expected):

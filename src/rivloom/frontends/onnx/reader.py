@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -12,9 +11,10 @@ import onnx.parser
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from rivloom.errors import Error, MalformedError
+from rivloom.errors import Error
 from rivloom.expr import DType
 from rivloom.expr.dtypes import DTYPES
+from rivloom.frontends.damage import refusing_damage
 from rivloom.frontends.inputs import Declared
 from rivloom.frontends.onnx.inlining import inline_functions
 from rivloom.frontends.onnx.structure import require_structure
@@ -32,40 +32,8 @@ _OTHER_KINDS = (
 )
 _DAMAGED = "it is truncated, or is not an ONNX model. Copy or export it again."
 _BY_NUMPY_NAME = {d.numpy_name: d for d in DTYPES.values() if d.name not in ("u1", "index")}
-_SIGNS_OF_DAMAGE = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    MalformedError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
 
-
-@contextmanager
-def refusing(where: str, format: str = "ONNX") -> Iterator[None]:
-    """Says where in the model a refusal arose.
-
-    A damaged model can break any assumption of the code that reads it, in onnx-ir and NumPy too,
-    so whatever those raise becomes a refusal as well, and stays attached as its cause.
-    """
-    try:
-        yield
-    except Error as error:
-        raise Error(f"{where}: {error}".rstrip()) from error
-    except OSError as error:
-        raise Error(f"{where}: {error.strerror}") from error
-    except MemoryError as error:
-        raise Error(f"{where}: it needs more memory than there is") from error
-    except _SIGNS_OF_DAMAGE as error:
-        cause: BaseException = error
-        while earlier := cause.__cause__ or cause.__context__:
-            cause = earlier
-        raise Error(
-            f"{where}: it does not seem to be valid {format} ({str(cause).strip()[:200]})"
-        ) from error
+refusing = partial(refusing_damage, format="ONNX")
 
 
 def read_model(source: Path | onnx.ModelProto) -> ir.Model:

@@ -18,7 +18,7 @@ from rivloom.errors import Error
 from rivloom.expr import Array, DType
 from rivloom.expr.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 from rivloom.frontends import limits
-from rivloom.frontends.onnx.reader import refusing as refusing_model
+from rivloom.frontends.damage import refusing_damage
 
 _TYPES = {
     "FLOAT16": F16, "FLOAT32": F32, "FLOAT64": F64, "BOOL": BOOL, "INT8": I8, "INT16": I16,
@@ -106,7 +106,7 @@ class Subgraph:
 @contextmanager
 def refusing(where: str) -> Iterator[None]:
     """Says where in the model a refusal arose. Any sign of damage becomes one."""
-    with refusing_model(where, "TFLite"):
+    with refusing_damage(where, "TFLite"):
         try:
             yield
         except struct.error as error:
