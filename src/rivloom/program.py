@@ -5,7 +5,6 @@ The runners are imported when a program is run, so that compiling does not wait 
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -62,7 +61,7 @@ class Program:
     @property
     def report(self) -> dict[str, Any]:
         """The content of `report.json`."""
-        return dict(json.loads(self._bundle.report.to_json()))
+        return self._bundle.report.as_dict()
 
     def run(
         self,

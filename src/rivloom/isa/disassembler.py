@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from rivloom.isa.instruction import Instruction
 from rivloom.isa.instruction_set import InstructionSet
@@ -32,6 +33,7 @@ def size_of(word: int) -> int:
     return 4 if word & 3 == 3 else 2
 
 
+@lru_cache(maxsize=1 << 16)
 def decode(word: int, isa: InstructionSet) -> Decoded:
     instruction = isa.identify(word)
     return Decoded(word, instruction, instruction.decode(word) if instruction else ())
@@ -39,12 +41,9 @@ def decode(word: int, isa: InstructionSet) -> Decoded:
 
 def disassemble(code: bytes, isa: InstructionSet) -> Iterator[tuple[int, Decoded]]:
     """Each instruction with its offset."""
-    known: dict[int, Decoded] = {}
     offset = 0
     while offset < len(code):
         size = size_of(code[offset])
         word = int.from_bytes(code[offset : offset + size], "little")
-        if word not in known:
-            known[word] = decode(word, isa)
-        yield offset, known[word]
+        yield offset, decode(word, isa)
         offset += size

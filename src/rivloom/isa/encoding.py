@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 _FIELD = re.compile(r"([A-Za-z_]\w*)(?:\[([\d:|]+)\]|')?")
 _USUAL_WIDTHS = {"vm": 1, "rm": 3}
@@ -47,6 +47,11 @@ class Field:
         low = self.bias - (1 << self.width - 1 if self.signed else 0)
         return range(low, low + (1 << self.width), step)
 
+    @cached_property
+    def _runs(self) -> tuple[tuple[int, int, int], ...]:
+        """Each piece's place in the word, its place in the value, and a mask of its width."""
+        return tuple((p.word_bit, p.value_bit, (1 << p.width) - 1) for p in self.pieces)
+
     def holds(self, value: int) -> bool:
         fits = (
             self.extract(self.insert(value)) == value if self.extends_to else value in self.values
@@ -55,16 +60,14 @@ class Field:
 
     def insert(self, value: int) -> int:
         word = 0
-        for piece in self.pieces:
-            word |= (
-                value - self.bias >> piece.value_bit & (1 << piece.width) - 1
-            ) << piece.word_bit
+        for word_bit, value_bit, mask in self._runs:
+            word |= (value - self.bias >> value_bit & mask) << word_bit
         return word
 
     def extract(self, word: int) -> int:
         value = 0
-        for piece in self.pieces:
-            value |= (word >> piece.word_bit & (1 << piece.width) - 1) << piece.value_bit
+        for word_bit, value_bit, mask in self._runs:
+            value |= (word >> word_bit & mask) << value_bit
         if self.signed and value >> self.width - 1:
             value += (self.extends_to and 1 << self.extends_to) - (1 << self.width)
         return value + self.bias
@@ -96,24 +99,34 @@ def parse_encoding(text: str) -> Encoding:
     position = mask = match = 0
     fields: dict[str, list[Piece]] = defaultdict(list)
     for token in reversed(text.split()):
-        if set(token) <= {"0", "1"}:
+        if not token.strip("01"):
             mask |= (1 << len(token)) - 1 << position
             match |= int(token, 2) << position
             position += len(token)
             continue
-        parsed = _FIELD.fullmatch(token)
-        if parsed is None:
-            raise ValueError(f"{token!r} in the encoding is neither bits nor a field")
-        usual = _PRIMED_WIDTH if token.endswith("'") else _USUAL_WIDTHS.get(token, _REGISTER_WIDTH)
-        name, runs = parsed.groups(f"{usual - 1}:0")
-        for run in reversed(runs.split("|")):
-            high, _, low = run.partition(":")
-            piece = Piece(position, int(low or high), int(high) - int(low or high) + 1)
-            if piece.width < 1:
-                raise ValueError(f"{token!r} must name its higher bit first")
-            fields[name].append(piece)
-            position += piece.width
+        name, pieces = _field_at(token, position)
+        fields[name] += pieces
+        position = pieces[-1].word_bit + pieces[-1].width
     if position not in (16, 32):
         raise ValueError(f"the encoding has {position} bits, not 16 or 32")
     primed = frozenset(token[:-1] for token in text.split() if token.endswith("'"))
     return Encoding(position, mask, match, {name: tuple(fields[name]) for name in fields}, primed)
+
+
+@cache
+def _field_at(token: str, position: int) -> tuple[str, tuple[Piece, ...]]:
+    """The name and pieces of a field whose lowest bit in the word is at `position`."""
+    parsed = _FIELD.fullmatch(token)
+    if parsed is None:
+        raise ValueError(f"{token!r} in the encoding is neither bits nor a field")
+    usual = _PRIMED_WIDTH if token.endswith("'") else _USUAL_WIDTHS.get(token, _REGISTER_WIDTH)
+    name, runs = parsed.groups(f"{usual - 1}:0")
+    pieces = []
+    for run in reversed(runs.split("|")):
+        high, _, low = run.partition(":")
+        piece = Piece(position, int(low or high), int(high) - int(low or high) + 1)
+        if piece.width < 1:
+            raise ValueError(f"{token!r} must name its higher bit first")
+        pieces.append(piece)
+        position += piece.width
+    return name, tuple(pieces)

@@ -87,7 +87,7 @@ class Instruction:
     def __repr__(self) -> str:
         return self.mnemonic
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.encoding.bits // 8
 
@@ -138,31 +138,24 @@ class Instruction:
         return name in self._body_names[0]
 
     def position_of(self, kind: Kind) -> int | None:
-        return next((at for at, operand in enumerate(self.operands) if operand.kind is kind), None)
+        return self._first_positions.get(kind)
 
     def encode(self, values: Sequence[int]) -> int:
         word = self.encoding.match
         for operand, value in zip(self.operands, values, strict=True):
-            allowed = operand.field.values
-            if value not in allowed:
-                step = f", in steps of {allowed.step}" if allowed.step > 1 else ""
-                raise Error(
-                    f"{self.mnemonic} cannot encode {value} as {operand.name}: "
-                    f"it takes {allowed[0]} to {allowed[-1]}{step}"
-                )
             if not operand.field.holds(value):
-                raise Error(f"{self.mnemonic} cannot encode {value} as {operand.name}")
+                raise self._cannot_encode(operand, value)
             word |= operand.field.insert(value)
         return word
 
     def decode(self, word: int) -> tuple[int, ...]:
-        return tuple(operand.field.extract(word) for operand in self.operands)
+        return tuple([operand.field.extract(word) for operand in self.operands])
 
     def matches(self, word: int) -> bool:
         """Whether the word has its fixed bits, and no reserved value in a field."""
-        return word & self.encoding.mask == self.encoding.match and not any(
-            operand.field.extract(word) in operand.field.reserved for operand in self.operands
-        )
+        if word & self.encoding.mask != self.encoding.match:
+            return False
+        return not any(place.extract(word) in place.reserved for place in self._restricted_fields)
 
     def expand(self, values: Sequence[int]) -> tuple[Instruction, tuple[int, ...]]:
         """The full form and its operands. Any but a short form is its own."""
@@ -172,6 +165,21 @@ class Instruction:
         names = (operand.name for operand in self.full_form.operands)
         sources = (name if name in named else ast.unparse(self.scope[name]) for name in names)
         return self.full_form, tuple(named[source] for source in sources)
+
+    def _cannot_encode(self, operand: Operand, value: int) -> Error:
+        problem = f"{self.mnemonic} cannot encode {value} as {operand.name}"
+        if value in (allowed := operand.field.values):
+            return Error(problem)
+        step = f", in steps of {allowed.step}" if allowed.step > 1 else ""
+        return Error(f"{problem}: it takes {allowed[0]} to {allowed[-1]}{step}")
+
+    @cached_property
+    def _first_positions(self) -> dict[Kind, int]:
+        return {operand.kind: at for at, operand in reversed(list(enumerate(self.operands)))}
+
+    @cached_property
+    def _restricted_fields(self) -> tuple[Field, ...]:
+        return tuple(operand.field for operand in self.operands if operand.field.reserved)
 
     def _registers_among(self, names: set[str]) -> tuple[int, ...]:
         return tuple(

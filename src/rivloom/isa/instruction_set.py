@@ -76,6 +76,15 @@ class InstructionSet:
 
     def types(self, instruction: Instruction, sew: int) -> tuple[DType, ...] | None:
         """The operands' types at this element width, or None if the target lacks one of them."""
+        if (instruction, sew) not in self._known_types:
+            self._known_types[instruction, sew] = self._types(instruction, sew)
+        return self._known_types[instruction, sew]
+
+    @cached_property
+    def _known_types(self) -> dict[tuple[Instruction, int], tuple[DType, ...] | None]:
+        return {}
+
+    def _types(self, instruction: Instruction, sew: int) -> tuple[DType, ...] | None:
         types = operand_types(instruction, self.xlen, sew if instruction.uses_sew else 8)
         if sew in instruction.needs_at:
             return types if instruction.needs_at[sew] <= self.extensions else None
@@ -100,7 +109,10 @@ class InstructionSet:
                 for each in self._most_specific_first
                 if not (key ^ each.encoding.match) & each.encoding.mask & _SELECTORS
             ]
-        return next((each for each in self._candidates[key] if each.matches(word)), None)
+        for each in self._candidates[key]:
+            if each.matches(word):
+                return each
+        return None
 
     @cached_property
     def _candidates(self) -> dict[int, list[Instruction]]:

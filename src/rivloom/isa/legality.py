@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import combinations
 
 from rivloom.expr import DType
@@ -27,11 +28,11 @@ class Group:
     fields: int = 1
     """A segment access has a group for each field, one after another."""
 
-    @property
+    @cached_property
     def alignment(self) -> int:
         return max(1, int(self.emul))
 
-    @property
+    @cached_property
     def registers(self) -> range:
         return range(self.first, self.first + self.alignment * self.fields)
 
@@ -40,12 +41,16 @@ class Group:
 
 
 _MASK = Group(0, 1, 1)
+_group = cache(Group)
+"""Few groups are possible, and every vector instruction asks for several."""
 
 
 def group_of(operand: Operand, dtype: DType, register: int, vtype: VType | None) -> Group:
     if operand.kind is Kind.V and dtype is not BOOL and vtype is not None:
-        return Group(register, vtype.lmul * dtype.bits / vtype.sew, dtype.bits, True, operand.count)
-    return Group(register, operand.count, 1 if dtype is BOOL else dtype.bits)
+        return _group(
+            register, vtype.lmul * dtype.bits / vtype.sew, dtype.bits, True, operand.count
+        )
+    return _group(register, operand.count, 1 if dtype is BOOL else dtype.bits)
 
 
 def groups_of(

@@ -68,13 +68,17 @@ def link(items: Sequence[Item], isa: InstructionSet) -> Assembly:
             sizes[at] = size
     final: list[Item] = []
     code = bytearray()
+    words: dict[tuple[object, ...], bytes] = {}
     for at, item in enumerate(items):
         if isinstance(item, Label):
             final.append(item)
             continue
         for line in forms.get(at, (item,)):
             values = [labels[a] - len(code) if isinstance(a, str) else a for a in line.arguments]
-            code += line.instruction.encode(values).to_bytes(line.instruction.size, "little")
+            if (key := (line.instruction, *values)) not in words:
+                word = line.instruction.encode(values)
+                words[key] = word.to_bytes(line.instruction.size, "little")
+            code += words[key]
             final.append(line)
     return Assembly(bytes(code), labels, tuple(final))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from rivloom.errors import Error
 from rivloom.isa.instruction import REGISTER_KINDS, Instruction, Kind, Operand
@@ -57,6 +57,7 @@ _ANY_OPERAND = r"[^,]*?"
 _VTYPE = re.compile(r"(e\d+)(, mf?\d)?(, t[au])?(, m[au])?")
 
 
+@lru_cache(maxsize=1 << 14, typed=True)
 def format_operand(kind: Kind, value: Argument) -> str:
     if isinstance(value, str):
         return value

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
-from rivloom.compiled import Compiled
+from rivloom.compiled import Compiled, Layer
 from rivloom.isa.assembler import Assembly, Label, Line
+from rivloom.isa.syntax import format_instruction
 from rivloom.output import elf
 from rivloom.output.content import Content
 from rivloom.output.names import CODE_SECTION, Names, comment_text, is_local
@@ -35,6 +37,11 @@ def object_file(compiled: Compiled, names: Names) -> Content:
 
 
 def assembly_text(compiled: Compiled, names: Names) -> str:
+    users = defaultdict(list)
+    for layer in compiled.layers:
+        for kernel in set(layer.kernels):
+            users[kernel].append(layer)
+    spelt = cache(partial(_line, names=names))
     return render(
         "model.s",
         name=names.stem,
@@ -46,8 +53,8 @@ def assembly_text(compiled: Compiled, names: Names) -> str:
             {
                 "symbol": names.symbol(label),
                 "is_global": label in _EXPORTED,
-                "about": _about(label, compiled),
-                "lines": [_line(item, names) for item in body],
+                "about": _about(users[label]),
+                "lines": [spelt(item) for item in body],
             }
             for label, body in _functions(compiled.assembly)
         ],
@@ -75,8 +82,7 @@ def _functions(assembly: Assembly) -> Iterator[tuple[str, tuple[Label | Line, ..
         yield label, assembly.items[start + 1 : end]
 
 
-def _about(label: str, compiled: Compiled) -> str:
-    layers = [layer for layer in compiled.layers if label in layer.kernels]
+def _about(layers: Sequence[Layer]) -> str:
     if not layers:
         return ""
     users = [layer.nodes[0] for layer in layers if layer.nodes]
@@ -89,8 +95,8 @@ def _about(label: str, compiled: Compiled) -> str:
 def _line(item: Label | Line, names: Names) -> str:
     if isinstance(item, Label):
         return f"{item.name}:"
-    arguments = tuple(names.symbol(a) if isinstance(a, str) else a for a in item.arguments)
-    mnemonic, _, operands = str(replace(item, arguments=arguments)).partition(" ")
+    arguments = [names.symbol(a) if isinstance(a, str) else a for a in item.arguments]
+    mnemonic, _, operands = format_instruction(item.instruction, arguments).partition(" ")
     comment = item.comment
     if item.instruction.is_custom:  # no other assembler knows its name
         word = item.instruction.encode([int(argument) for argument in item.arguments])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -218,7 +218,11 @@ class Report:
         return {**given, **{dim.symbol: int(value) for dim, value in pairs}}
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2) + "\n"
+        return json.dumps(self, indent=2, default=_fields_of) + "\n"
+
+    def as_dict(self) -> dict[str, Any]:
+        """What reading its JSON would give."""
+        return dict(json.loads(json.dumps(self, default=_fields_of)))
 
     @staticmethod
     def from_json(text: bytes) -> Report:
@@ -233,3 +237,7 @@ class Report:
             raise Error(f"is damaged ({key}{': ' if key else ''}{problem['msg']})") from None
         except (ValueError, TypeError, KeyError):
             raise Error("is damaged, or is not one of Rivloom's reports") from None
+
+
+def _fields_of(part: Any) -> dict[str, object]:
+    return {each.name: getattr(part, each.name) for each in fields(part)}

@@ -16,6 +16,8 @@ from rivloom.validate.rules import Rule, ValidationError
 
 _RESERVED = {REGISTER_NUMBERS[name][1] for name in ("gp", "tp")}
 _SYSTEM = ("environment_call", "environment_break", "write_csr")
+_NO_VTYPE = 1 << 31
+"""A reserved encoding. Vector types are followed as their bits, which are quick to compare."""
 
 
 def validate_code(
@@ -23,21 +25,23 @@ def validate_code(
 ) -> None:
     """`functions` says where each function starts, and how messages should refer to it."""
     isa, starts = target.instruction_set, sorted(functions)
+    checked: set[int] = set()
     routines = {
-        start: _decode(code[start:stop], start, functions[start], isa)
+        start: _decode(code[start:stop], start, functions[start], isa, checked)
         for start, stop in zip(starts, [*starts[1:], len(code)], strict=True)
     }
+    legal: set[tuple[object, ...]] = set()
     for routine in routines.values():
-        _check_jumps(routine, starts)
-        _check_vector_types(routine, isa)
+        _check_jumps(routine, functions.keys())
+        _check_vector_types(routine, isa, legal)
     validate_frames(routines, isa, target.vlen, stack_bytes)
 
 
-def _decode(code: bytes, start: int, where: str, isa: InstructionSet) -> Routine:
+def _decode(code: bytes, start: int, where: str, isa: InstructionSet, checked: set[int]) -> Routine:
+    """`checked` gathers the words that need no second look."""
     if not code:
         raise ValidationError(where, Rule.JUMP, f"there is no code at offset {start:#x}")
     steps: dict[int, Step] = {}
-    checked: set[int] = set()
     for distance, decoded in disassemble(code, isa):
         offset, problem = start + distance, None
         if distance + decoded.size > len(code):
@@ -83,24 +87,25 @@ def _check_jumps(routine: Routine, starts: Collection[int]) -> None:
                 raise routine.error(offset, Rule.JUMP, "it lands in the middle of a far jump")
 
 
-def _check_vector_types(routine: Routine, isa: InstructionSet) -> None:
+def _check_vector_types(
+    routine: Routine, isa: InstructionSet, legal: set[tuple[object, ...]]
+) -> None:
     """Tries each instruction with each vector type that can reach it. None is in force on entry to
-    a function, or after a call."""
-    pending: list[tuple[int, VType | None]] = [(routine.start, None)]
+    a function, or after a call. `legal` gathers the pairs that have passed."""
+    pending = [(routine.start, _NO_VTYPE)]
     seen = set(pending)
-    legal: set[tuple[object, ...]] = set()
     while pending:
         offset, vtype = pending.pop()
         step, problem = routine.steps[offset], None
         if (position := step.instruction.position_of(Kind.VTYPE)) is not None:
-            old, vtype = vtype, VType.decode(step.values[position])
+            old, vtype = VType.decode(vtype), step.values[position]
             keeps_length = step.instruction.mnemonic == "vsetvli" and step.values[:2] == (0, 0)
-            if keeps_length and _ratio(old) != _ratio(vtype):
+            if keeps_length and _ratio(old) != _ratio(VType.decode(vtype)):
                 problem = f"it cannot keep vl, coming from {old or 'no vector type'}"
         elif step.callee is not None:
-            vtype = None
+            vtype = _NO_VTYPE
         elif step.instruction.is_vector and (step.instruction, step.values, vtype) not in legal:
-            problem = vector_problem(isa, step.instruction, step.values, vtype)
+            problem = vector_problem(isa, step.instruction, step.values, VType.decode(vtype))
             legal.add((step.instruction, step.values, vtype))
         if problem:
             raise routine.error(offset, Rule.REGISTER_GROUP, problem)

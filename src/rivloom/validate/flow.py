@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rivloom.isa.instruction import Instruction, Kind
 from rivloom.isa.registers import REGISTER_NUMBERS
@@ -12,8 +13,7 @@ from rivloom.validate.rules import Rule, ValidationError
 RA = REGISTER_NUMBERS["ra"][1]
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One instruction, and where execution may go from it."""
 
     instruction: Instruction

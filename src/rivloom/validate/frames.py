@@ -81,15 +81,16 @@ class _Frames:
                 if held == earlier:
                     continue
                 arriving[offset] = dict(held)
-            if problem := self._advance(routine.steps[offset], held, effect):
+            step = routine.steps[offset]
+            if problem := self._advance(step, held, effect):
                 raise routine.error(offset, Rule.STACK, problem)
-            for taken, successor in enumerate(routine.steps[offset].successors):
+            for taken, successor in enumerate(step.successors):
                 pending.append((successor, dict(held) if taken else held))
         return effect
 
     def _advance(self, step: Step, held: Held, effect: _Effect) -> str | None:
         """Updates `held` and `effect`, and says what is wrong, if anything."""
-        if _SP not in held:
+        if (sp := held.get(_SP)) is None:
             return "sp depends on the way here"
         if not step.successors:
             effect.preserved = {each for each in effect.preserved if held.get(each) == (each, 0)}
@@ -109,11 +110,13 @@ class _Frames:
                 if name not in callee.preserved:
                     del held[name]
             below = callee.depth
-        for position in step.instruction.writes:
-            name = FILES[step.instruction.operands[position].kind], step.values[position]
-            if name != _ZERO:
+        for file, position in _destinations(step.instruction):
+            if (name := (file, step.values[position])) != _ZERO:
                 held.pop(name, None)
-                held.update({name: result} if result else {})
+                if result:
+                    held[name] = result
+        if held.get(_SP) == sp and not below:
+            return None  # whatever put sp there was checked
         origin, distance = held.get(_SP, (None, 0))
         if origin != _SP or distance > 0 or distance % _ALIGNMENT:
             return f"sp is not a multiple of {_ALIGNMENT} bytes below where it was on entry"
@@ -141,6 +144,12 @@ class _Frames:
         if is_whole and (value := held.get((file, step.values[0]))):
             held["stack", first] = value
         return None
+
+
+@cache
+def _destinations(instruction: Instruction) -> tuple[tuple[str, int], ...]:
+    """The file and position of each register that it writes."""
+    return tuple((FILES[instruction.operands[at].kind], at) for at in instruction.writes)
 
 
 @cache
