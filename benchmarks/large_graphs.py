@@ -59,14 +59,22 @@ def residual_stack(nodes: int) -> bytes:
     return network.serialized(value)
 
 
-def fan_in(nodes: int) -> bytes:
-    """Branches that are all alive until one node joins them."""
-    network = _Network()
-    branches = [
+def _branches(network: _Network, nodes: int) -> list[str]:
+    return [
         network.apply("Relu", network.apply("MatMul", "x", network.weights(_WIDTH, _WIDTH)))
         for _ in range(nodes // 2)
     ]
-    return network.serialized(network.apply("Concat", *branches, axis=1))
+
+
+def wide_sum(nodes: int) -> bytes:
+    """Branches that are all alive until one node adds them up."""
+    network = _Network()
+    return network.serialized(network.apply("Sum", *_branches(network, nodes)))
+
+
+def wide_concat(nodes: int) -> bytes:
+    network = _Network()
+    return network.serialized(network.apply("Concat", *_branches(network, nodes), axis=1))
 
 
 def elementwise_chain(nodes: int) -> bytes:
@@ -93,7 +101,8 @@ def quantized_stack(nodes: int) -> bytes:
 GRAPHS: dict[str, Callable[[int], bytes]] = {
     "mixed_layers.onnx": mixed_layers,
     "residual_stack.onnx": residual_stack,
-    "fan_in.onnx": fan_in,
+    "wide_sum.onnx": wide_sum,
+    "wide_concat.onnx": wide_concat,
     "elementwise_chain.onnx": elementwise_chain,
     "quantized_stack.tflite": quantized_stack,
 }
