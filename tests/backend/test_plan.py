@@ -82,3 +82,18 @@ def test_a_chain_needs_room_for_its_two_largest_neighbours():
 def test_a_symbolic_size_gets_room_for_its_largest_value():
     buffer = ir.Buffer("b", F32, var("length", interval=(1, 32)) * 3)
     assert plan_arena({buffer: range(1)}).arena_bytes == greatest(buffer.bytes) == 384
+
+
+def test_a_crowd_of_live_buffers_shares_no_byte_and_leaves_room_for_reuse():
+    rng = random.Random(0)
+    lifetimes = {
+        ir.Buffer(f"b{at}", BOOL, rng.randint(0, 400), True): range(at, at + rng.randint(1, 900))
+        for at in range(3000)
+    }
+    plan = plan_arena(lifetimes)
+    busy_until = np.zeros(plan.arena_bytes, int)
+    for buffer, life in lifetimes.items():
+        place = busy_until[plan.offsets[buffer] :][: buffer.bytes]
+        assert len(place) == buffer.bytes and (place <= life.start).all()
+        place[:] = life.stop
+    assert plan.arena_bytes < sum(buffer.bytes for buffer in lifetimes) / 4

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import accumulate
 
 from rivloom.compiled import ALIGNMENT
 from rivloom.expr import greatest
 from rivloom.loops import ir
+
+_MOST_OVERLAPS = 256
+"""For the average buffer. Comparing more lifetimes in pairs would outweigh all other work."""
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,56 @@ def peak_of(lifetimes: dict[ir.Buffer, range]) -> list[ir.Buffer]:
 
 def plan_arena(lifetimes: dict[ir.Buffer, range]) -> Plan:
     """Places one buffer at a time in the lowest gap that fits. No one order of buffers is best for
-    every model, so it tries a few."""
+    every model, so it tries a few, unless too many buffers are alive at once."""
     sizes = {buffer: aligned(greatest(buffer.bytes)) for buffer in lifetimes}
+    swept = _sweep(lifetimes, sizes)
+    if _overlaps(lifetimes) > _MOST_OVERLAPS * len(lifetimes):
+        return swept
     neighbours = _neighbours(lifetimes)
     crowd = {b: sizes[b] + sum(sizes[other] for other in neighbours[b]) for b in sizes}
     orders = (
         sorted(sizes, key=lambda b: -sizes[b]),
         sorted(sizes, key=lambda b: -sizes[b] * len(lifetimes[b])),
         sorted(sizes, key=lambda b: -crowd[b]),
-        list(sizes),
     )
     plans = (_first_fit(order, sizes, neighbours) for order in orders)
-    return min(plans, key=lambda plan: plan.arena_bytes)
+    return min(*plans, swept, key=lambda plan: plan.arena_bytes)
+
+
+def _overlaps(lifetimes: dict[ir.Buffer, range]) -> int:
+    """How many pairs of buffers are alive together."""
+    starts = sorted(life.start for life in lifetimes.values())
+    later = sum(len(starts) - bisect_left(starts, life.stop) for life in lifetimes.values())
+    return len(starts) * (len(starts) - 1) // 2 - later
+
+
+def _sweep(lifetimes: dict[ir.Buffer, range], sizes: dict[ir.Buffer, int]) -> Plan:
+    """First fit in the order of birth, which needs only the gaps of the moment."""
+    offsets = dict.fromkeys(sizes, 0)
+    gaps = [(0, sum(sizes.values()) + 1)]
+    alive: list[tuple[int, int, int]] = []
+    for buffer in sorted(filter(sizes.get, sizes), key=lambda b: lifetimes[b].start):
+        while alive and alive[0][0] <= lifetimes[buffer].start:
+            _release(gaps, *heappop(alive)[1:])
+        size = sizes[buffer]
+        at = next(at for at, (start, stop) in enumerate(gaps) if stop - start >= size)
+        start, stop = gaps[at]
+        gaps[at : at + 1] = [(start + size, stop)] if start + size < stop else []
+        offsets[buffer] = start
+        heappush(alive, (lifetimes[buffer].stop, start, start + size))
+    return Plan(offsets, max((offsets[b] + sizes[b] for b in offsets), default=0))
+
+
+def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Adds a gap to the sorted `gaps`, joined with those that it touches."""
+    first = last = bisect_left(gaps, (start, stop))
+    if first and gaps[first - 1][1] == start:
+        first -= 1
+        start = gaps[first][0]
+    if last < len(gaps) and gaps[last][0] == stop:
+        stop = gaps[last][1]
+        last += 1
+    gaps[first:last] = [(start, stop)]
 
 
 def _neighbours(lifetimes: dict[ir.Buffer, range]) -> dict[ir.Buffer, list[ir.Buffer]]:

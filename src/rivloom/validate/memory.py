@@ -31,8 +31,9 @@ def validate_capacity(target: Target, needs: Mapping[Content, int], where: str) 
 
 def validate_plan(module: ir.Module, sizes: Mapping[ir.Space, int]) -> None:
     """`sizes` has the bytes of the arena and of the weights."""
+    kernels = set(module.kernels)
     for call in module.calls:
-        if call.function not in module.kernels:
+        if call.function not in kernels:
             raise ValidationError(call.layer, Rule.JUMP, f"{call.function.name} is not a kernel")
         for actual, formal in zip(call.buffers, call.function.buffers, strict=True):
             problem = _argument_problem(call, actual, formal, module.places[actual])
