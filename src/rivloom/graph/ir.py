@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from rivloom.errors import Error
 from rivloom.expr import Array, Dim, DType, Expr, as_dim, ceildiv, const, greatest, product, var
@@ -47,6 +47,11 @@ def axes_of(shape: Sequence[Dim], prefix: str = "i") -> tuple[Expr, ...]:
 
     The variable of an axis of one element is the constant 0.
     """
+    return _axes(tuple(shape), prefix)
+
+
+@lru_cache(maxsize=4096)
+def _axes(shape: tuple[Dim, ...], prefix: str) -> tuple[Expr, ...]:
     return tuple(
         var(f"{prefix}{axis}", interval=(0, greatest(extent) - 1)) if greatest(extent) > 1 else ZERO
         for axis, extent in enumerate(shape)

@@ -89,8 +89,12 @@ def operand_types(instruction: Instruction, xlen: int, sew: int) -> tuple[DType,
 
 
 def operand_variable(operand: Operand, dtype: DType) -> Expr:
-    in_lanes = operand.kind in (Kind.V, Kind.WHOLE)
-    return (expr.vector_var if in_lanes else expr.var)(operand.name, dtype)
+    return _variable(operand.name, dtype, operand.kind in (Kind.V, Kind.WHOLE))
+
+
+@cache
+def _variable(name: str, dtype: DType, in_lanes: bool) -> Expr:
+    return (expr.vector_var if in_lanes else expr.var)(name, dtype)
 
 
 @cache

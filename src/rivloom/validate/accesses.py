@@ -42,14 +42,14 @@ class _Checker:
 
     def _accesses(self, accesses: list[Expr], known: Knowledge) -> None:
         """Of those that differ only by a constant, the two outermost speak for all."""
-        constants: dict[tuple[ir.Buffer, Expr], list[int]] = defaultdict(list)
+        similar: dict[tuple[ir.Buffer, object], dict[int, Expr]] = defaultdict(dict)
         for access in accesses:
-            constant = terms_of(access.args[0])[1]
-            constants[access.value, access.args[0] - constant].append(constant)
-        for (buffer, index), found in constants.items():
+            terms, constant = terms_of(access.args[0])
+            similar[access.value, tuple(terms.items())][constant] = access.args[0]
+        for (buffer, _), indices in similar.items():
             if buffer not in self._buffers:
                 raise self._error(f"{buffer} is not one of its buffers")
-            lowest, highest = index + min(found), index + max(found)
+            lowest, highest = indices[min(indices)], indices[max(indices)]
             for extreme, holds in (
                 (lowest, known.proves(0, lowest)),
                 (highest, known.proves(highest, buffer.size - 1)),
