@@ -11,13 +11,15 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from math import inf
 
 from rivloom.backend.abi import ALLOCATABLE
 from rivloom.backend.idioms import Idioms
-from rivloom.backend.liveness import Span, live_ranges
+from rivloom.backend.liveness import Access, Span, accesses_of, live_ranges
 from rivloom.backend.machine import MachineFunction, Operation, Register
 from rivloom.errors import MalformedError
+from rivloom.isa.registers import REGISTER_NAMES
 
 _LOOP_WEIGHT = 8.0
 """How much more often an instruction is taken to run for each loop around it."""
@@ -42,6 +44,11 @@ def allocate_registers(function: MachineFunction, file: str, idioms: Idioms) -> 
                 block.operations += idioms.real_copy(op, function)
 
 
+@cache
+def _candidates(file: str, size: int) -> tuple[int, ...]:
+    return tuple(each.number or 0 for each in ALLOCATABLE[file][::size])
+
+
 def _copies_to_itself(op: Operation) -> bool:
     return any(op.writes[0].number == source.number for source in op.reads)
 
@@ -50,15 +57,15 @@ class _Scan:
     def __init__(self, function: MachineFunction, file: str, unspillable: set[Register]) -> None:
         self.numbers: dict[Register, int] = {}
         self._name = function.name
-        self._ranges = live_ranges(function, file)
-        self._taken: dict[tuple[str, int], list[Span]] = defaultdict(list)
-        self._owners: dict[tuple[str, int, int], Register] = {}
+        accesses = accesses_of(function, file)
+        self._ranges = live_ranges(function, accesses)
+        self._taken: list[list[Span]] = [[] for _ in REGISTER_NAMES[file]]
+        self._owners: dict[tuple[int, int], Register] = {}
         self._partners: dict[Register, list[Register]] = defaultdict(list)
-        self._turns: dict[tuple[str, int], int] = defaultdict(int)
+        self._turns: dict[int, int] = defaultdict(int)
         self._weights: dict[Register, float] = defaultdict(float)
-        for block in function.blocks:
-            for op in block if self._ranges else ():
-                self._note(op, _LOOP_WEIGHT**block.depth)
+        for block, found in accesses.items():
+            self._note(found, _LOOP_WEIGHT**block.depth)
         for register, spans in self._ranges.items():
             length = sum(stop - start for start, stop in spans)
             fixed = register.number is not None or register in unspillable
@@ -66,21 +73,19 @@ class _Scan:
             if register.number is not None:
                 self._occupy(register, register.number)
 
-    def _note(self, op: Operation, frequency: float) -> None:
-        reads, writes = op.reads, op.writes
-        for register in (*reads, *writes):
-            self._weights[register] += frequency
-        if op.is_copy and reads:
-            self._partners[writes[0]].append(reads[0])
-            self._partners[reads[0]].append(writes[0])
+    def _note(self, accesses: list[Access], frequency: float) -> None:
+        for _, op, reads, writes in accesses:
+            for register in reads + writes:
+                self._weights[register] += frequency
+            if op.is_copy and reads:
+                self._partners[writes[0]].append(reads[0])
+                self._partners[reads[0]].append(writes[0])
 
     def run(self) -> list[Register]:
         """Assign what fits. Gives the rest."""
         spilled: list[Register] = []
         for register in sorted((r for r in self._ranges if r.number is None), key=self._urgency):
-            number = next(
-                (n for n in self._preferences(register) if self._is_free(register, n)), None
-            )
+            number = self._free_number(register)
             if number is None:
                 number, victims = self._cheapest_eviction(register)
                 spilled += victims
@@ -98,34 +103,40 @@ class _Scan:
         )
         return not for_v0, -register.size, self._ranges[register][0][0]
 
-    def _candidates(self, register: Register) -> list[int]:
-        return [each.number or 0 for each in ALLOCATABLE[register.file][:: register.size]]
-
-    def _preferences(self, register: Register) -> Iterator[int]:
-        candidates = self._candidates(register)
+    def _free_number(self, register: Register) -> int | None:
+        """That of a register which it is copied to or from, or else the next in turn."""
+        candidates, key = _candidates(register.file, register.size), register.size
         for partner in self._partners.get(register, ()):
-            if (number := self.numbers.get(partner)) in candidates:
-                yield number
-        key = register.file, register.size
-        for _ in candidates:
-            self._turns[key] += 1
-            yield candidates[(self._turns[key] - 1) % len(candidates)]
+            number = self.numbers.get(partner)
+            if number is not None and number in candidates and self._is_free(register, number):
+                return number
+        turn = self._turns[key]
+        for step, number in enumerate(candidates[turn:] + candidates[:turn], 1):
+            if self._is_free(register, number):
+                self._turns[key] = (turn + step) % len(candidates)
+                return number
+        return None
+
+    def _is_free(self, register: Register, number: int) -> bool:
+        for taken in self._taken[number : number + register.size]:
+            for start, stop in self._ranges[register]:
+                at = bisect_left(taken, (stop,))
+                if at and taken[at - 1][1] > start:
+                    return False
+        return True
 
     def _conflicts(self, register: Register, number: int) -> Iterator[Register]:
         for unit in range(number, number + register.size):
-            taken = self._taken[register.file, unit]
+            taken = self._taken[unit]
             for start, stop in self._ranges[register]:
                 at = bisect_left(taken, (stop, 0))
                 while at and taken[at - 1][1] > start:
                     at -= 1
-                    yield self._owners[register.file, unit, taken[at][0]]
-
-    def _is_free(self, register: Register, number: int) -> bool:
-        return next(self._conflicts(register, number), None) is None
+                    yield self._owners[unit, taken[at][0]]
 
     def _cheapest_eviction(self, register: Register) -> tuple[int, list[Register]]:
         best, number, victims = self._weights[register], 0, [register]
-        for candidate in self._candidates(register):
+        for candidate in _candidates(register.file, register.size):
             cost, found = 0.0, dict[Register, None]()
             for other in self._conflicts(register, candidate):
                 cost += 0 if other in found else self._weights[other]
@@ -142,13 +153,13 @@ class _Scan:
         self.numbers[register] = number
         for unit in range(number, number + register.size):
             for span in self._ranges[register]:
-                insort(self._taken[register.file, unit], span)
-                self._owners[register.file, unit, span[0]] = register
+                insort(self._taken[unit], span)
+                self._owners[unit, span[0]] = register
 
     def _release(self, register: Register) -> None:
         number = self.numbers.pop(register)
         for unit in range(number, number + register.size):
-            taken = self._taken[register.file, unit]
+            taken = self._taken[unit]
             for span in self._ranges[register]:
                 del taken[bisect_left(taken, span)]
 
@@ -168,16 +179,18 @@ def _spill(
 
     for block in function.blocks:
         rewritten: list[Operation] = []
-        for op in block:
-            reads, writes = op.reads, op.writes
+        for original in block:
+            op, reads, writes = original, original.reads, original.writes
             after: list[Operation] = []
-            for register in dict.fromkeys(each for each in (*reads, *writes) if each in slots):
+            for register in dict.fromkeys([each for each in reads + writes if each in slots]):
                 stand_in = Register(register.file, register.size)
-                op.rename(register, stand_in)
+                op = op.renamed(register, stand_in)
                 if register in reads:
                     rewritten += access(stand_in, register, store=False)
                 if register in writes:
                     after += access(stand_in, register, store=True)
-            if op is not block.terminator:
+            if original is block.terminator:
+                block.terminator = op
+            else:
                 rewritten += [op, *after]
         block.operations = rewritten

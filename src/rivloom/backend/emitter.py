@@ -12,8 +12,7 @@ from rivloom.backend.idioms import Idioms
 from rivloom.backend.machine import V0, ZERO, Argument, Block, Operation, Register, VectorState
 from rivloom.backend.patterns import GOALS, Goal, bits_of, stripped
 from rivloom.backend.selector import Match, Selector, home_of, immediate_for
-from rivloom.expr import Expr, walk
-from rivloom.isa.instruction import Kind
+from rivloom.expr import Expr, loads_in
 from rivloom.isa.instruction_set import MissingInstructionError
 
 MUTABLE = 1 << 30
@@ -46,8 +45,8 @@ class Emitter:
         self.registers: dict[Expr, Register] = {}
         self._levels: dict[Expr, int] = {}
         self._fleeting: Known = {}
-        self._uses = Counter[tuple[Expr, Goal]]()
-        self._folds = False
+        self._root: tuple[Expr, Goal] | None = None
+        self._uses: Counter[tuple[Expr, Goal]] | None = None
 
     def emit(self, *operations: Operation) -> None:
         self.scopes[-1].block.operations += operations
@@ -66,9 +65,10 @@ class Emitter:
         self._levels[variable] = level
 
     def level_of(self, value: Expr) -> int:
-        if value.loads or value.varying:
+        # A fold depends on the vector length as well as on its variables, so it stays in place.
+        if value.loads or value.varying or value.folds:
             return MUTABLE
-        return max((self._levels[variable] for variable in value.variables), default=0)
+        return max(map(self._levels.__getitem__, value.variables), default=0)
 
     @contextmanager
     def outside(self, level: int) -> Iterator[None]:
@@ -97,23 +97,20 @@ class Emitter:
     def perform(self, effect: Expr) -> None:
         self._begin(effect, Goal.EFFECT)
         match = self.selector.choose(effect, Goal.EFFECT, self.lanes).matches[0]
-        self.emit(self._operation(match, effect))
+        self.emit(self._operation(match, effect, self._sources(match)))
 
     def branch(self, condition: Expr, label: str) -> None:
         """End the current block with a branch that is taken if the condition holds."""
         self._begin(condition, Goal.BRANCH)
         tested = self._resolved(condition, Goal.BRANCH)
         choice = self.selector.choose(tested, Goal.BRANCH, self.lanes)
-        op = self._operation(choice.matches[0], condition)
-        op.arguments[-1] = label
-        self.scopes[-1].block.terminator = op
+        arguments = [*self._sources(match := choice.matches[0])[:-1], label]
+        self.scopes[-1].block.terminator = self._operation(match, condition, arguments)
 
     def _begin(self, root: Expr, goal: Goal) -> None:
         if self.selector.choose(root, goal, self.lanes).cost == inf:
             raise MissingInstructionError(self.selector.explain(root, self.lanes))
-        self._fleeting = {}
-        self._uses = self._count_uses(root, goal) if self.lanes else Counter()
-        self._folds = any(value.op == "fold" for value, _ in self._uses)
+        self._fleeting, self._root, self._uses = {}, (root, goal), None
 
     def _resolved(self, value: Expr, goal: Goal) -> Expr:
         """What is really computed for `value`."""
@@ -140,9 +137,7 @@ class Emitter:
         if value in self.registers and goal is home_of(value):
             return self.registers[value]
         key = value, goal
-        # A fold depends on the vector length as well as on its variables, so it stays in place.
-        may_move = goal in (Goal.X, Goal.F) and not (self._folds and value.args)
-        level = self.level_of(value) if may_move else MUTABLE
+        level = self.level_of(value) if goal is Goal.X or goal is Goal.F else MUTABLE
         if level == MUTABLE:
             if key not in self._fleeting:
                 self._fleeting[key] = self._produce(value, goal, into)
@@ -176,20 +171,21 @@ class Emitter:
             result = into or Register("x")
             self.emit(*self.idioms.constant(result, bits_of(value)))
             return result
-        match = min(choice.matches, key=lambda each: self._needs_copy(each, into))
-        op = self._operation(match, value)
-        position = match.pattern.result
-        source = op.arguments[position]
+        match, *others = choice.matches
+        if others:
+            match = min(choice.matches, key=lambda each: self._needs_copy(each, into))
+        arguments, position = self._sources(match), match.pattern.result
+        source = arguments[position]
         if not isinstance(source, Register):
-            written = GOALS[op.instruction.operands[position].kind]
+            written = GOALS[match.pattern.instruction.operands[position].kind]
             result = into or self.new_register(value, written)
         elif self._needs_copy(match, into):
             result = self.new_register(value, goal)
             self.emit(self.idioms.copy(result, source))
         else:
             result = source
-        op.arguments[position] = result
-        self.emit(op)
+        arguments[position] = result
+        self.emit(self._operation(match, value, arguments))
         return result
 
     def _needs_copy(self, match: Match, into: Register | None) -> bool:
@@ -201,42 +197,44 @@ class Emitter:
         source = self._resolved(source, goal)
         if source in self.registers and goal is home_of(source):
             return self.registers[source] is not into
-        return goal is not Goal.V or self._uses[source, goal] != 1
+        if goal is Goal.V and self._uses is None and self._root:
+            self._uses = self._count_uses(*self._root)
+        return goal is not Goal.V or not self._uses or self._uses[source, goal] != 1
 
-    def _operation(self, match: Match, value: Expr) -> Operation:
-        """The matched instruction with its sources in place. They are emitted; it is not yet."""
+    def _sources(self, match: Match) -> list[Argument]:
+        """Emits them. Gives the instruction's arguments, all but its result."""
         pattern, instruction = match.pattern, match.pattern.instruction
-        arguments: list[Argument] = [0] * len(instruction.operands)
-        # The deepest source goes first, which keeps the fewest registers busy.
-        for position, part in sorted(match.bindings.items(), key=lambda item: -self._cost(item[1])):
+        arguments: list[Argument] = list(pattern.defaults)
+        sources = list(match.bindings.items())
+        if sum(bool(part.args) for _, part in sources) > 1:
+            # The deepest source goes first, which keeps the fewest registers busy.
+            sources.sort(key=lambda item: -self._cost(item[1]))
+        for position, part in sources:
             operand = instruction.operands[position]
             if operand.kind in GOALS:
                 arguments[position] = self._value(part, GOALS[operand.kind])
             else:
                 arguments[position] = immediate_for(operand, part) or 0
-        for position, operand in enumerate(instruction.operands):
-            source = arguments[position]
-            if operand.kind in (Kind.MASK, Kind.ROUNDING):
-                arguments[position] = 1 if operand.kind is Kind.MASK else pattern.rounding
-            elif not operand.field.pieces and isinstance(source, Register):
+        for position in pattern.in_v0:
+            if isinstance(source := arguments[position], Register):
                 self.emit(self.idioms.copy(V0, source))
                 arguments[position] = V0
+        return arguments
+
+    def _operation(self, match: Match, value: Expr, arguments: list[Argument]) -> Operation:
+        pattern = match.pattern
         vtype = self.selector.vtype(pattern, self.lanes)
-        typed = zip(instruction.operands, pattern.types, strict=True)
-        sizes = {(dtype.bits, dtype.kind.value == "bool") for o, dtype in typed if o.kind is Kind.V}
-        accesses = instruction.mentions("load") or instruction.mentions("store")
         return Operation(
-            instruction,
+            pattern.instruction,
             arguments,
             state=VectorState(self.length, vtype) if vtype else None,
-            buffer=next(p.value for p in _chain(value)) if accesses else None,
-            early_result=instruction.disjoint or len(sizes) > 1,
+            buffer=_outermost_access(value).value if pattern.accesses_memory else None,
+            early_result=pattern.has_early_result,
         )
 
     def _cost(self, value: Expr) -> float:
         return self.selector.choose(value, home_of(value), self.lanes).cost
 
 
-def _chain(value: Expr) -> Iterator[Expr]:
-    """The accesses in `value`, outermost first."""
-    return (part for part in reversed(list(walk(value))) if part.op in ("load", "store"))
+def _outermost_access(value: Expr) -> Expr:
+    return value if value.op in ("load", "store") else loads_in(value)[-1]

@@ -73,7 +73,7 @@ def _integer_identity(value: Expr) -> Expr | None:
         case "xor":
             return (left | right) - (left & right)
         case "sub":
-            return left + ~right + 1
+            return ~right + (left + 1) if left.op == "const" else left + ~right + 1
         case "rem":
             return left - left / right * right
         case "shl" if right.op == "const":

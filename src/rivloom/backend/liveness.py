@@ -9,23 +9,35 @@ from __future__ import annotations
 from rivloom.backend.machine import Block, MachineFunction, Operation, Register
 
 Span = tuple[int, int]
-Access = tuple[Operation, list[Register], list[Register]]
-"""An instruction with the registers of one file that it reads, and those that it writes."""
+Access = tuple[int, Operation, list[Register], list[Register]]
+"""An instruction's point, with the registers of one file that it reads and those that it writes."""
 
 
-def live_ranges(function: MachineFunction, file: str) -> dict[Register, list[Span]]:
+def accesses_of(function: MachineFunction, file: str) -> dict[Block, list[Access]]:
+    """The instructions that touch the file."""
+    accesses: dict[Block, list[Access]] = {}
+    point = 0
+    for block in function.blocks:
+        accesses[block] = found = []
+        for op in block:
+            if touched := op.by_file.get(file):
+                found.append((point, op, *touched))
+            point += 2
+    return accesses
+
+
+def live_ranges(
+    function: MachineFunction, accesses: dict[Block, list[Access]]
+) -> dict[Register, list[Span]]:
     """The ranges of one file's registers, in an order that depends on nothing but the function."""
-    accesses = {
-        block: [
-            (op, [r for r in op.reads if r.file == file], [r for r in op.writes if r.file == file])
-            for op in block
-        ]
-        for block in function.blocks
-    }
-    everything = [access for block in function.blocks for access in accesses[block]]
     spans: dict[Register, list[Span]] = {
-        register: [] for _, reads, writes in everything for register in reads + writes
+        register: []
+        for found in accesses.values()
+        for _, _, reads, writes in found
+        for register in reads + writes
     }
+    if not spans:
+        return spans
 
     def add(register: Register, start: int, stop: int) -> None:
         later = spans[register]
@@ -33,18 +45,18 @@ def live_ranges(function: MachineFunction, file: str) -> dict[Register, list[Spa
             stop = later.pop()[1]
         later.append((start, stop))
 
-    leaving, point = _live_out(function, accesses), 2 * len(everything)
+    leaving, end = _live_out(function, accesses), 2 * sum(each.length for each in function.blocks)
     for block in reversed(function.blocks):
-        live = dict.fromkeys(leaving[block], point)
-        for op, reads, writes in reversed(accesses[block]):
-            point -= 2
+        live, start = dict.fromkeys(leaving[block], end), end - 2 * block.length
+        for point, op, reads, writes in reversed(accesses[block]):
             for register in writes:
                 add(register, point + (not op.early_result), live.pop(register, point + 2))
             for register in reads:
                 live.setdefault(register, point + 1)
         for register, stop in live.items():
-            if point < stop:
-                add(register, point, stop)
+            if start < stop:
+                add(register, start, stop)
+        end = start
     return {register: found[::-1] for register, found in spans.items()}
 
 
@@ -56,8 +68,9 @@ def _live_out(
     written: dict[Block, set[Register]] = {}
     for block in function.blocks:
         exposed[block], written[block] = set(), set()
-        for _, reads, writes in accesses[block]:
-            exposed[block].update(each for each in reads if each not in written[block])
+        for _, _, reads, writes in reversed(accesses[block]):
+            exposed[block].difference_update(writes)
+            exposed[block].update(reads)
             written[block].update(writes)
     successors = function.successors()
     leaving: dict[Block, set[Register]] = {block: set() for block in function.blocks}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from rivloom.backend import abi
 from rivloom.backend.addressing import Addressing, Loop
@@ -61,7 +62,7 @@ class Lowering:
         leave = self.emitter.idioms.leave()
         if returns_status:
             self.emitter.emit(*self.emitter.idioms.constant(abi.RESULT, ir.Status.OK))
-            leave.also_reads = (abi.RESULT,)
+            leave = replace(leave, also_reads=(abi.RESULT,))
         self._exit.terminator = leave
         return MachineFunction(self._name, [*self._blocks, self._exit])
 
@@ -245,9 +246,9 @@ class Lowering:
         for value, register in zip(values, registers, strict=True):
             emitter.compute(self.addressing.lower(value), into=register)
         jump = emitter.idioms.op("jal", RA, call.function.name)
-        jump.also_reads, jump.also_writes = registers, abi.ALLOCATABLE["x"]
-        jump.comment = call.layer
-        emitter.scopes[-1].block.terminator = jump
+        emitter.scopes[-1].block.terminator = replace(
+            jump, also_reads=registers, also_writes=abi.ALLOCATABLE["x"], comment=call.layer
+        )
         emitter.forget()
         self._start_block(self._label("returned"))
         if can_fail(call.function):

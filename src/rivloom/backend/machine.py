@@ -6,8 +6,10 @@ It is not in SSA form. A loop's counters and accumulators are registers written 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
 from rivloom.errors import MalformedError
 from rivloom.isa.instruction import REGISTER_KINDS, Instruction, Kind
@@ -18,7 +20,7 @@ IMMEDIATES = range(-2048, 2048)
 """What `addi` can add, and how far a scalar load or store reaches from its base."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Register:
     file: str
     size: int = 1
@@ -26,10 +28,14 @@ class Register:
     number: int | None = None
     """Set from the start for one that the architecture or the ABI fixes, else by allocation."""
 
-    def units(self) -> list[tuple[str, int]]:
+    def units(self) -> tuple[tuple[str, int], ...]:
         """The physical registers that it occupies."""
-        assert self.number is not None
-        return [(self.file, self.number + offset) for offset in range(self.size)]
+        return _units(self.file, self.number, self.size)
+
+
+@cache
+def _units(file: str, first: int, size: int) -> tuple[tuple[str, int], ...]:
+    return tuple((file, first + offset) for offset in range(size))
 
 
 @cache
@@ -42,14 +48,15 @@ ZERO, RA, SP, V0 = map(physical, ("zero", "ra", "sp", "v0"))
 Argument = Register | int | str
 
 
-@dataclass(frozen=True)
-class VectorState:
+class VectorState(NamedTuple):
     length: Register | int
     vtype: VType
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Operation:
+    """Its registers never change: a pass that needs others makes a new one."""
+
     instruction: Instruction
     arguments: list[Argument]
     state: VectorState | None = None
@@ -62,24 +69,25 @@ class Operation:
     also_reads: tuple[Register, ...] = ()
     also_writes: tuple[Register, ...] = ()
     comment: str = ""
+    reads: list[Register] = field(init=False)
+    writes: list[Register] = field(init=False)
+    by_file: dict[str, tuple[list[Register], list[Register]]] = field(init=False)
+    """What it reads and writes, for each file that it touches."""
 
-    @cached_property
-    def reads(self) -> list[Register]:
-        return [*self._registers(self.instruction.reads), *self.also_reads]
+    def __post_init__(self) -> None:
+        self.reads, self.writes, self.by_file = [*self.also_reads], [*self.also_writes], {}
+        for side, registers, positions in (
+            (0, self.reads, self.instruction.reads),
+            (1, self.writes, self.instruction.writes),
+        ):
+            for position in positions:
+                if isinstance(each := self.arguments[position], Register) and each is not ZERO:
+                    registers.append(each)
+            for each in registers:
+                self.by_file.setdefault(each.file, ([], []))[side].append(each)
 
-    @cached_property
-    def writes(self) -> list[Register]:
-        return [*self._registers(self.instruction.writes), *self.also_writes]
-
-    def rename(self, old: Register, new: Register) -> None:
-        """The only way to change the registers of an operation that is in a finished function."""
-        self.arguments = [new if each is old else each for each in self.arguments]
-        self.reads = [new if each is old else each for each in self.reads]
-        self.writes = [new if each is old else each for each in self.writes]
-
-    def _registers(self, positions: tuple[int, ...]) -> list[Register]:
-        found = (self.arguments[position] for position in positions)
-        return [each for each in found if isinstance(each, Register) and each is not ZERO]
+    def renamed(self, old: Register, new: Register) -> Operation:
+        return replace(self, arguments=[new if each is old else each for each in self.arguments])
 
     @property
     def label(self) -> str | None:
@@ -97,9 +105,11 @@ class Block:
     """A branch, a jump or a call. Unless it is a jump, the next block may follow."""
 
     def __iter__(self) -> Iterator[Operation]:
-        yield from self.operations
-        if self.terminator:
-            yield self.terminator
+        return iter([*self.operations, self.terminator] if self.terminator else self.operations)
+
+    @property
+    def length(self) -> int:
+        return len(self.operations) + bool(self.terminator)
 
 
 @dataclass(eq=False)
@@ -116,8 +126,7 @@ class MachineFunction:
         return offset
 
     def operations(self) -> Iterator[Operation]:
-        for block in self.blocks:
-            yield from block
+        return chain.from_iterable(self.blocks)
 
     def successors(self) -> dict[Block, list[Block]]:
         by_label = {block.label: block for block in self.blocks}
@@ -156,10 +165,11 @@ def verify_machine_function(function: MachineFunction) -> None:
     written = {register for op in function.operations() for register in op.writes}
     labels = {block.label for block in function.blocks}
     for op in function.operations():
-        problem = _operand_problem(op)
-        if op.label and op.label not in labels and RA not in op.writes:
+        kinds = [each.file if isinstance(each, Register) else type(each) for each in op.arguments]
+        problem = None if kinds == _kinds_for(op.instruction) else "has the wrong kinds of operand"
+        if kinds[-1:] == [str] and op.label not in labels and RA not in op.writes:
             problem = "goes to no block of the function"
-        if any(each.number is None and each not in written for each in op.reads):
+        if not written.issuperset([each for each in op.reads if each.number is None]):
             problem = "reads a register that nothing writes"
         if op.instruction.uses_vtype and op.state is None:
             problem = "does not say what vector state it needs"
@@ -167,14 +177,14 @@ def verify_machine_function(function: MachineFunction) -> None:
             raise MalformedError(f"{function.name}: {op.instruction} {problem}")
 
 
-def _operand_problem(op: Operation) -> str | None:
-    if len(op.arguments) != len(op.instruction.operands):
-        return "has the wrong number of operands"
-    for operand, argument in zip(op.instruction.operands, op.arguments, strict=True):
-        if operand.kind in REGISTER_KINDS:
-            fits = isinstance(argument, Register) and argument.file == FILES[operand.kind]
-        else:
-            fits = isinstance(argument, str if operand.kind is Kind.OFFSET else int)
-        if not fits:
-            return f"has the wrong kind of {operand.name}"
-    return None
+@cache
+def _kinds_for(instruction: Instruction) -> list[str | type]:
+    """For each operand, its register file, or else its argument's type."""
+    return [
+        FILES[each.kind]
+        if each.kind in REGISTER_KINDS
+        else str
+        if each.kind is Kind.OFFSET
+        else int
+        for each in instruction.operands
+    ]

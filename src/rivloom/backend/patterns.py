@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -44,6 +44,7 @@ Bindings = dict[int, Expr]
 """What each operand stands for, by its position."""
 
 _SIGN_MATTERS = frozenset({"div", "rem", "shr", "lt", "le", "min", "max", "abs"})
+_MAY_BE_INVISIBLE = ("cast", "bitcast")
 _MOVES_BITS = frozenset({"load", "store", "select"})
 
 
@@ -61,6 +62,28 @@ class Pattern:
     @property
     def result(self) -> int:
         return self.instruction.writes[0]
+
+    @cached_property
+    def defaults(self) -> tuple[int, ...]:
+        """For the operands that stand for no value: no mask, and this rounding."""
+        values = {Kind.MASK: 1, Kind.ROUNDING: self.rounding}
+        return tuple(values.get(operand.kind, 0) for operand in self.instruction.operands)
+
+    @cached_property
+    def in_v0(self) -> tuple[int, ...]:
+        """The operands that have no field, because the architecture fixes their register."""
+        return tuple(at for at, o in enumerate(self.instruction.operands) if not o.field.pieces)
+
+    @cached_property
+    def accesses_memory(self) -> bool:
+        return self.instruction.mentions("load") or self.instruction.mentions("store")
+
+    @cached_property
+    def has_early_result(self) -> bool:
+        """Whether its result must not share a register with its sources."""
+        typed = zip(self.instruction.operands, self.types, strict=True)
+        widths = {width(dtype) for operand, dtype in typed if operand.kind is Kind.V}
+        return self.instruction.disjoint or len(widths) > 1
 
 
 def store(element: Expr, value: Expr) -> Expr:
@@ -181,31 +204,40 @@ def _single_effect(behaviour: Behaviour) -> tuple[Expr | Goal, Expr] | None:
     return None
 
 
-def matches(pattern: Pattern, subject: Expr) -> Iterator[Bindings]:
+def matches(pattern: Pattern, subject: Expr) -> list[Bindings]:
     """Each way in which the pattern's operands can stand for parts of `subject`."""
-    return _match(pattern, [(pattern.tree, subject)], {})
+    return _match(pattern.leaves, pattern.tree, subject, [{}])
 
 
-def _match(pattern: Pattern, pairs: list[tuple[Expr, Expr]], bound: Bindings) -> Iterator[Bindings]:
-    if not pairs:
-        yield bound
-        return
-    tree, subject, rest = stripped(pairs[0][0]), stripped(pairs[0][1]), pairs[1:]
-    if tree in pattern.leaves:
-        position = pattern.leaves[tree]
-        if bound.get(position, subject) is subject:
-            yield from _match(pattern, rest, bound | {position: subject})
-    elif subject.op == "const" and tree.op == "cast" and subject.dtype.is_integer:
+def _match(
+    leaves: dict[Expr, int], tree: Expr, subject: Expr, ways: list[Bindings]
+) -> list[Bindings]:
+    """Those of `ways` that can be extended so that `tree` stands for `subject`, extended."""
+    if tree.op in _MAY_BE_INVISIBLE:
+        tree = stripped(tree)
+    if subject.op in _MAY_BE_INVISIBLE:
+        subject = stripped(subject)
+    if (position := leaves.get(tree)) is not None:
+        if subject.varying and not tree.varying:
+            return []
+        return [way | {position: subject} for way in ways if way.get(position, subject) is subject]
+    if tree.op != subject.op:
+        if subject.op != "const" or tree.op != "cast" or not subject.dtype.is_integer:
+            return []
         narrow = tree.args[0].dtype
-        if narrow.is_integer and narrow.wrap(subject.value) == subject.value:
-            yield from _match(pattern, [(tree.args[0], const(subject.value, narrow)), *rest], bound)
-    elif not tree.args:
-        both_constant = tree.op == subject.op == "const"
-        if tree is subject or (both_constant and bits_of(tree) == bits_of(subject)):
-            yield from _match(pattern, rest, bound)
-    elif tree.op == subject.op and signature(tree) == signature(subject):
-        args = subject.args
-        yield from _match(pattern, [*zip(tree.args, args, strict=True), *rest], bound)
-        if tree.op in COMMUTATIVE or tree.op == "fma":
-            swapped = (args[1], args[0], *args[2:])
-            yield from _match(pattern, [*zip(tree.args, swapped, strict=True), *rest], bound)
+        fits = narrow.is_integer and narrow.wrap(subject.value) == subject.value
+        return _match(leaves, tree.args[0], const(subject.value, narrow), ways) if fits else []
+    if not tree.args:
+        same = tree is subject or (tree.op == "const" and bits_of(tree) == bits_of(subject))
+        return ways if same else []
+    if signature(tree) != signature(subject):
+        return []
+    args, found = subject.args, list[Bindings]()
+    swaps = tree.op in COMMUTATIVE or tree.op == "fma"
+    for order in (args, (args[1], args[0], *args[2:])) if swaps else (args,):
+        remaining = ways
+        for part, arg in zip(tree.args, order, strict=True):
+            if not (remaining := _match(leaves, part, arg, remaining)):
+                break
+        found += remaining
+    return found

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from rivloom.backend.machine import MachineFunction, Operation
+from rivloom.backend.machine import MachineFunction, Operation, Register
 from rivloom.backend.vector_state import sets_state
 from rivloom.targets import Target
 from rivloom.targets.timing import timing_of
@@ -99,8 +99,7 @@ def _dependences(operations: Sequence[Operation], target: Target) -> list[_Node]
 
 def _resources(op: Operation) -> tuple[list[object], list[object]]:
     """What it reads and writes: registers, as tuples, and buffers and the vector state."""
-    reads: list[object] = [unit for register in op.reads for unit in register.units()]
-    writes: list[object] = [unit for register in op.writes for unit in register.units()]
+    reads, writes = _units(op.reads), _units(op.writes)
     if op.buffer is not None:
         (writes if op.instruction.mentions("store") else reads).append(op.buffer)
     if op.instruction.is_vector:
@@ -108,6 +107,13 @@ def _resources(op: Operation) -> tuple[list[object], list[object]]:
     elif op.state and sets_state(op):
         writes.append(_VECTOR_STATE)
     return reads, writes
+
+
+def _units(registers: Sequence[Register]) -> list[object]:
+    units: list[object] = []
+    for register in registers:
+        units += register.units()
+    return units
 
 
 def _rank(nodes: Sequence[_Node]) -> None:

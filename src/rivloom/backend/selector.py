@@ -8,9 +8,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 from rivloom.backend.halves import in_halves, is_long_division
 from rivloom.backend.identities import IDENTITIES
@@ -28,7 +29,8 @@ from rivloom.backend.patterns import (
     stripped,
     width,
 )
-from rivloom.backend.rewrites import REWRITES, Site, retype
+from rivloom.backend.rewrites import REWRITES, Rewrite, Site, retype
+from rivloom.backend.shapes import Shapes, literals_of, ranges_of
 from rivloom.backend.words import WordLowering
 from rivloom.expr import LANE, DType, Expr, cast, const, transform, var, walk
 from rivloom.expr.dtypes import BOOL, DTYPES, F16, F32, integer
@@ -44,8 +46,7 @@ _CONSTANT_COST = 0.05
 """For each instruction that builds a constant. It is small because constants leave loops."""
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     pattern: Pattern
     bindings: Bindings
 
@@ -56,14 +57,15 @@ class Match:
                 yield part, goal
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """How to get a value. With neither matches nor a rewrite, it is a variable or a constant."""
 
     cost: float
     matches: tuple[Match, ...] = ()
     """Equally cheap. They may differ in which source they overwrite."""
     rewritten: Expr | None = None
+    rule: Rewrite | None = None
+    """What gave the rewritten value, if that depends on nothing else."""
 
 
 _IMPOSSIBLE = Choice(inf)
@@ -108,9 +110,16 @@ class Selector:
         """The searches under way, and whether a rewrite has led back to each."""
         self._failures: list[_Key] = []
         self._prices: dict[tuple[Pattern, int], float] = {}
-        self._shapes: dict[object, int] = {}
-        self._winners: dict[tuple[int, Goal, int], list[Pattern]] = {}
-        """Unrolled code is the same few trees over other variables. These patterns suited each."""
+        self._matches: dict[tuple[Expr, Goal], list[Match]] = {}
+        self._vtypes: dict[tuple[Pattern, int], VType] = {}
+        everything = [pattern for group in self._patterns.values() for pattern in group]
+        self._shapes = Shapes(literals := literals_of(everything), ranges_of(everything))
+        self._rough_shapes = Shapes(literals)
+        """For estimates, to which it matters little whether a constant needs a register."""
+        self._precedents: dict[tuple[int, Goal, int], Choice] = {}
+        """Unrolled code is the same few trees over other variables. This is how each was done."""
+        self._costs: dict[tuple[int, Goal, int], float] = {}
+        self._lowered: dict[tuple[Expr, Expr | None], tuple[Expr, Goal] | None] = {}
         self._introduced: dict[Expr, int] = {}
         """The operations that identities have brought in, and which one did."""
         self.matched: set[Instruction] = set()
@@ -151,26 +160,29 @@ class Selector:
             return []
 
     def _cost(self, value: Expr, lanes: int, into: Expr | None) -> float:
+        if (value, into) not in self._lowered:
+            try:
+                self._lowered[value, into] = self._lower(value, into)
+            except MissingInstructionError:
+                self._lowered[value, into] = None
+        if (lowered := self._lowered[value, into]) is None:
+            return inf
+        root, goal = lowered
+        if (key := (self._rough_shapes[root], goal, lanes)) not in self._costs:
+            is_possible = self.choose(root, goal, lanes).cost < inf
+            prices = (self._price(pattern, lanes) for pattern in self._cover(root, goal, lanes))
+            self._costs[key] = sum(prices) if is_possible else inf
+        return self._costs[key]
+
+    def _lower(self, value: Expr, into: Expr | None) -> tuple[Expr, Goal]:
         lowering = WordLowering(self.word)
-        try:
-            if into is not None and into.op == "load":
-                root, goal = store(*lowering.lower_store(into, value)), Goal.EFFECT
-            else:
-                root, goal = lowering.lower(value), home_of(value if into is None else into)
-        except MissingInstructionError:
-            return inf
-        if self.choose(root, goal, lanes).cost == inf:
-            return inf
-        return sum(self._price(pattern, lanes) for pattern in self._cover(root, goal, lanes))
+        if into is not None and into.op == "load":
+            return store(*lowering.lower_store(into, value)), Goal.EFFECT
+        return lowering.lower(value), home_of(value if into is None else into)
 
     def timing(self, value: Expr, lanes: int, into: Expr | None = None) -> Timing:
         """The timing of the last instruction of what `cost` prices."""
-        lowering = WordLowering(self.word)
-        if into is None:
-            root, goal = lowering.lower(value), home_of(value)
-        else:
-            root, goal = store(*lowering.lower_store(into, value)), Goal.EFFECT
-        pattern = next(self._cover(root, goal, lanes))
+        pattern = next(self._cover(*self._lower(value, into), lanes))
         return timing_of(self.target, pattern.instruction, self.vtype(pattern, lanes))
 
     def _cover(self, root: Expr, goal: Goal, lanes: int) -> Iterator[Pattern]:
@@ -193,9 +205,12 @@ class Selector:
         """The vector type under which the pattern's instruction works on `lanes` lanes."""
         if not pattern.instruction.uses_vtype:
             return None
-        widths = self._vector_widths(pattern)
-        sew = pattern.sew if pattern.instruction.uses_sew else max(widths, default=8)
-        return VType(sew, (lanes * sew).bit_length() - self.target.vlen.bit_length())
+        if (key := (pattern, lanes)) not in self._vtypes:
+            widths = self._vector_widths(pattern)
+            sew = pattern.sew if pattern.instruction.uses_sew else max(widths, default=8)
+            lmul_log2 = (lanes * sew).bit_length() - self.target.vlen.bit_length()
+            self._vtypes[key] = VType(sew, lmul_log2)
+        return self._vtypes[key]
 
     def group_size(self, dtype: DType, lanes: int) -> int:
         return max(1, lanes * width(dtype) // self.target.vlen)
@@ -226,15 +241,42 @@ class Selector:
 
     def choose(self, value: Expr, goal: Goal, lanes: int) -> Choice:
         """The best way to get a lowered expression to `goal`, perhaps from another file."""
-        value = stripped(value)
-        key = value, goal, lanes
-        if key in self._best:
-            return self._best[key]
-        best = self._in_place(value, goal, lanes)
-        if not value.varying and best.cost > 0:
-            for pattern in self._patterns.get((goal, ("move", width(value.dtype))), ()):
-                best = _better(best, self._move(pattern, value, lanes))
-        return self._remember(self._best, key, best)
+        if (best := self._best.get((value, goal, lanes))) is not None:
+            return best
+        if (bare := stripped(value)) is not value:
+            return self.choose(bare, goal, lanes)
+        kind = self._shapes[value], goal, lanes
+        best = self._by_precedent(self._precedents.get(kind), value, goal)
+        if best is None:
+            best = self._in_place(value, goal, lanes)
+            if not value.varying and best.cost > 0:
+                for pattern in self._patterns.get((goal, ("move", width(value.dtype))), ()):
+                    best = _better(best, self._move(pattern, value, lanes))
+            if best.cost < inf:
+                self._precedents[kind] = best
+        return self._remember(self._best, (value, goal, lanes), best)
+
+    def _by_precedent(self, precedent: Choice | None, value: Expr, goal: Goal) -> Choice | None:
+        """The choice that was made for another value of the same shape, applied to this one."""
+        if precedent is None or (precedent.rewritten is not None and precedent.rule is None):
+            return None
+        if precedent.rule is not None:
+            new = precedent.rule(value, Site(self.word, goal is Goal.V))
+            assert precedent.rewritten is not None
+            is_alike = new is not None and self._shapes[new] == self._shapes[precedent.rewritten]
+            return Choice(precedent.cost, (), new, precedent.rule) if is_alike else None
+        found = []
+        for old in precedent.matches:
+            ways = matches(old.pattern, value)
+            if len(ways) > 1:
+                shapes = self._shapes
+                ways = [
+                    w for w in ways if all(shapes[w[at]] == shapes[old.bindings[at]] for at in w)
+                ]
+            if not ways:
+                return None
+            found += [Match(old.pattern, bindings) for bindings in ways]
+        return Choice(precedent.cost, tuple(found))
 
     def _remember(self, table: dict[_Key, Choice], key: _Key, choice: Choice) -> Choice:
         if choice.cost == inf and self._open:
@@ -286,62 +328,57 @@ class Selector:
             steps = immediate_steps(bits_of(value), self.word.bits) if bits_of(value) else ()
             return Choice(_CONSTANT_COST * len(steps))
         if value.op == "retype" and goal is Goal.X:
-            return Choice(self.choose(value.args[0], goal, lanes).cost, rewritten=value.args[0])
+            return Choice(self.choose(value.args[0], goal, lanes).cost, (), value.args[0], _operand)
         if value.varying and goal in (Goal.X, Goal.F, Goal.FIRST):
             return _IMPOSSIBLE
-        key = self._shape(value), goal, lanes
-        best = self._best_of(self._winners.get(key, ()), value, lanes)
-        if best.cost == inf:
-            best = self._best_of(self._patterns.get((goal, signature(value)), ()), value, lanes)
-            self._winners[key] = list(dict.fromkeys(match.pattern for match in best.matches))
+        best = self._best_of(self._matches_of(value, goal), lanes)
         # The standard instructions beat their stand-ins. One of the user's may not.
         if best.cost < inf and not best.matches[0].pattern.instruction.is_custom:
             return best
         return min(best, self._rewrite(value, goal, lanes), key=lambda choice: choice.cost)
 
-    def _shape(self, value: Expr) -> int:
-        """A number that is the same for trees that differ only in their variables and buffers."""
-        if value not in self._shapes:
-            named = value.op in ("var", "vector", "load", "store") and value is not LANE
-            repeats = tuple(map(value.args.index, value.args))
-            parts = tuple(map(self._shape, value.args))
-            form = value.op, value.dtype, None if named else repr(value.value), parts, repeats
-            self._shapes[value] = self._shapes.setdefault(form, len(self._shapes))
-        return self._shapes[value]
+    def _matches_of(self, value: Expr, goal: Goal) -> list[Match]:
+        """They are the same for every number of lanes."""
+        if (key := (value, goal)) not in self._matches:
+            patterns = self._patterns.get((goal, signature(value)), ())
+            self._matches[key] = [Match(p, way) for p in patterns for way in matches(p, value)]
+        return self._matches[key]
 
-    def _best_of(self, patterns: Iterable[Pattern], value: Expr, lanes: int) -> Choice:
+    def _best_of(self, candidates: Iterable[Match], lanes: int) -> Choice:
         best = _IMPOSSIBLE
-        for pattern in patterns:
-            if (price := self._price(pattern, lanes)) < inf:
-                for bindings in matches(pattern, value):
-                    if (cost := price + self._operands_cost(pattern, bindings, lanes)) < inf:
-                        best = _better(best, Choice(cost, (Match(pattern, bindings),)))
-                        self.matched.add(pattern.instruction)
+        for match in candidates:
+            price = self._price(match.pattern, lanes)
+            if price < inf and (cost := price + self._operands_cost(*match, lanes)) < inf:
+                best = _better(best, Choice(cost, (match,)))
+                self.matched.add(match.pattern.instruction)
         return best
 
     def _operands_cost(self, pattern: Pattern, bindings: Bindings, lanes: int) -> float:
         total = 0.0
         for position, part in bindings.items():
             operand = pattern.instruction.operands[position]
-            if operand.kind in GOALS:
-                total += self.choose(part, GOALS[operand.kind], lanes).cost
-            elif immediate_for(operand, part) is None:
+            if (goal := GOALS.get(operand.kind)) is not None:
+                total += self.choose(part, goal, lanes).cost
+            if total == inf or (goal is None and immediate_for(operand, part) is None):
                 return inf
         return total
 
     def _rewrite(self, value: Expr, goal: Goal, lanes: int) -> Choice:
-        if goal is Goal.BRANCH:
+        candidates: list[tuple[Expr | None, Rewrite | None]] = []
+        if goal is Goal.BRANCH and not any(arg.op == "retype" for arg in value.args):
             truth, zero = retype(value, self.word), const(0, self.word)
-            tests = [node("ne", BOOL, (truth, zero)), node("lt", BOOL, (zero, truth))]
-            candidates = [] if any(arg.op == "retype" for arg in value.args) else tests
-        elif goal is Goal.V or goal is home_of(value) or value.op == "select":
+            tests = node("ne", BOOL, (truth, zero)), node("lt", BOOL, (zero, truth))
+            candidates += [(test, None) for test in tests]
+        elif goal is not Goal.BRANCH and (goal in (Goal.V, home_of(value)) or value.op == "select"):
             site = Site(self.word, goal is Goal.V)
-            candidates = [new for rewrite in REWRITES if (new := rewrite(value, site)) is not None]
-            candidates += self._identities(value)
-        else:
-            candidates = []
-        costs = [Choice(self.choose(new, goal, lanes).cost, rewritten=new) for new in candidates]
-        return min(costs, key=lambda choice: choice.cost, default=_IMPOSSIBLE)
+            candidates += [(rule(value, site), rule) for rule in REWRITES]
+            candidates += [(new, None) for new in self._identities(value)]
+        choices = [
+            Choice(self.choose(new, goal, lanes).cost, (), new, rule)
+            for new, rule in candidates
+            if new is not None
+        ]
+        return min(choices, key=lambda choice: choice.cost, default=_IMPOSSIBLE)
 
     def _identities(self, value: Expr) -> Iterator[Expr]:
         for rank in range(self._introduced.get(value, -1) + 1, len(IDENTITIES)):
@@ -376,8 +413,12 @@ class Selector:
         isa = self.target.instruction_set
         everything = replace(isa, extensions=frozenset(isa.description.extensions), subset=None)
         patterns = patterns_of(everything).get((goal, signature(value)), ())
-        mnemonics = (p.instruction.mnemonic for p in patterns if any(matches(p, value)))
+        mnemonics = (p.instruction.mnemonic for p in patterns if matches(p, value))
         return next((mnemonic for mnemonic in mnemonics if mnemonic not in isa.instructions), None)
+
+
+def _operand(value: Expr, site: Site) -> Expr:
+    return value.args[0]
 
 
 def _undivided(value: Expr) -> Expr | None:

@@ -4,6 +4,7 @@ reaches it, and nowhere else."""
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 from rivloom.backend.machine import (
     ZERO,
@@ -14,7 +15,7 @@ from rivloom.backend.machine import (
     Register,
     VectorState,
 )
-from rivloom.isa.instruction import Kind
+from rivloom.isa.instruction import Instruction, Kind
 from rivloom.isa.registers import VType
 from rivloom.targets import Target
 
@@ -37,7 +38,12 @@ def request(
 
 
 def sets_state(op: Operation) -> bool:
-    return op.instruction.position_of(Kind.VTYPE) is not None
+    return _sets_state(op.instruction)
+
+
+@cache
+def _sets_state(instruction: Instruction) -> bool:
+    return instruction.position_of(Kind.VTYPE) is not None
 
 
 def place_vsetvli(function: MachineFunction, target: Target) -> None:
@@ -91,7 +97,7 @@ def _rewritten(
         ):
             result.append(_transition(state, needed, target))
             state = needed
-        if op.writes or not sets_state(op):
+        if op.writes or needed is None or not sets_state(op):
             result.append(op)
     return result, state
 

@@ -12,11 +12,13 @@ from operator import mul
 from rivloom.expr import LANE, DType, Expr, binary, cast, const, least, linear_in, select, var
 from rivloom.expr.build import rebuild
 from rivloom.expr.dtypes import BOOL, INDEX, U8, integer
-from rivloom.expr.index import terms_of
+from rivloom.expr.index import scaled, terms_of
 from rivloom.expr.math import FUNCTIONS, expand_functions
 from rivloom.expr.node import load, node
 from rivloom.isa.instruction_set import MissingInstructionError
 from rivloom.loops.ir import Buffer
+
+_ZERO = const(0)
 
 
 class WordLowering:
@@ -24,7 +26,7 @@ class WordLowering:
     are computed."""
 
     def __init__(self, word: DType) -> None:
-        self.word = word
+        self.word, self._lane = word, cast(LANE, word)
         self._lowered: dict[Expr, Expr] = {}
 
     def lower(self, value: Expr) -> Expr:
@@ -37,6 +39,8 @@ class WordLowering:
         return self.access(element), stored
 
     def _lower(self, value: Expr) -> Expr:
+        if not value.args and value.dtype is not INDEX and value.op != "load":
+            return value
         if value not in self._lowered:
             self._lowered[value] = self._translate(value)
         return self._lowered[value]
@@ -60,15 +64,16 @@ class WordLowering:
     def access(self, element: Expr) -> Expr:
         buffer: Buffer = element.value
         dtype = U8 if buffer.dtype is BOOL else buffer.dtype
-        linear = linear_in(element.args[0], LANE)
+        index, size = element.args[0], dtype.bits // 8
+        linear = linear_in(index, LANE) if index.varying else (_ZERO, index)
         if linear is None or linear[1].varying or dtype.bits % 8:
             raise MissingInstructionError(f"the target has no instruction that accesses {element}")
-        stride, first = (part * (dtype.bits // 8) for part in linear)
-        if not stride.variables and not stride.value:
+        stride, first = linear[0], scaled(linear[1], size)
+        if stride is _ZERO:
             base, offset = self.address(buffer, first, with_offset=True)
             return load(buffer, dtype, node("add", self.word, (base, const(offset, self.word))))
         base, _ = self.address(buffer, first, with_offset=False)
-        return load(buffer, dtype, base + cast(LANE, self.word) * self.index(stride))
+        return load(buffer, dtype, base + self._lane * self.index(scaled(stride, size)))
 
     def address(self, buffer: Buffer, offset: Expr, with_offset: bool) -> tuple[Expr, int]:
         """A register and, if the instruction has room for one, a constant to add to it."""
@@ -77,7 +82,7 @@ class WordLowering:
     def variable(self, index: Expr) -> Expr:
         """Names alone do not tell variables apart: a model may call a dimension anything."""
         if index is LANE:
-            return cast(LANE, self.word)
+            return self._lane
         return node(index.op, self.word, value=f"{index.value} in {index.interval}")
 
     def depth(self, index: Expr) -> int:

@@ -47,18 +47,20 @@ _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0, "s
 
 def unify(*operands: Operand) -> list[Expr]:
     """The operands as expressions of one type: Python numbers take the type of the others."""
-    dtype = next((item.dtype for item in operands if isinstance(item, Expr)), INDEX)
-    typed = [item if isinstance(item, Expr) else const(item, dtype) for item in operands]
-    if any(item.dtype is not dtype for item in typed):
-        types = " and ".join(item.dtype.name for item in typed)
-        raise MalformedError(f"operands of different types: {types}")
-    return typed
+    dtype, *others = [item.dtype for item in operands if isinstance(item, Expr)] or [INDEX]
+    for other in others:
+        if other is not dtype:
+            raise MalformedError(f"operands of different types: {dtype} and {other}")
+    return [item if isinstance(item, Expr) else const(item, dtype) for item in operands]
 
 
 def binary(op: str, left: Operand, right: Operand) -> Expr:
     if type(right) is int and isinstance(left, Expr) and left.dtype is INDEX and op in _LINEAR:
         return index.scaled(left, *_LINEAR[op](right))
-    a, b = unify(left, right)
+    if isinstance(left, Expr) and isinstance(right, Expr) and left.dtype is right.dtype:
+        a, b = left, right
+    else:
+        a, b = unify(left, right)
     if a.dtype is INDEX and (simplified := _index_binary(op, a, b)) is not None:
         return simplified
     if op in ("floordiv", "mod"):
@@ -216,7 +218,7 @@ def transform(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Rewrite bottom-up. `rule` sees each node after its arguments, and may replace it."""
     results: dict[Expr, Expr] = {}
     for current in walk(root):
-        rebuilt = rebuild(current, tuple(results[arg] for arg in current.args))
+        rebuilt = rebuild(current, tuple(map(results.__getitem__, current.args)))
         replacement = rule(rebuilt)
         results[current] = rebuilt if replacement is None else replacement
     return results[root]
@@ -224,7 +226,11 @@ def transform(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 
 def substitute(root: Expr, values: Mapping[Expr, Expr | int]) -> Expr:
     """Replace variables, all at once."""
-    results = {old: unify(old, new)[1] for old, new in values.items() if old in root.variables}
+    results = {
+        old: new if isinstance(new, Expr) and new.dtype is old.dtype else unify(old, new)[1]
+        for old, new in values.items()
+        if old in root.variables
+    }
     replaced = frozenset(results)
 
     def visit(current: Expr) -> Expr:
@@ -239,4 +245,14 @@ def substitute(root: Expr, values: Mapping[Expr, Expr | int]) -> Expr:
 
 def replace_loads(root: Expr, replacement: Callable[[Expr], Expr]) -> Expr:
     """Replace each load; one in another's subscript is replaced first."""
-    return transform(root, lambda found: replacement(found) if found.op == "load" else None)
+    results: dict[Expr, Expr] = {}
+
+    def visit(current: Expr) -> Expr:
+        if not current.loads:
+            return current
+        if current not in results:
+            rebuilt = rebuild(current, tuple(map(visit, current.args)))
+            results[current] = replacement(rebuilt) if rebuilt.op == "load" else rebuilt
+        return results[current]
+
+    return visit(root)

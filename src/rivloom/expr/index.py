@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from math import gcd
+from operator import attrgetter
 from typing import TypeAlias
 
 from rivloom.expr.dtypes import INDEX
@@ -18,6 +19,7 @@ from rivloom.expr.node import Expr, Interval, const, node
 Dim: TypeAlias = "int | Expr"
 """A size or an index: a Python integer wherever it is known at compile time."""
 Terms = dict[Expr, int]
+_ORDER = attrgetter("order")
 
 
 def as_index(value: Dim) -> Expr:
@@ -49,23 +51,32 @@ def terms_of(index: Dim) -> tuple[Terms, int]:
     return {index: 1}, 0
 
 
+def constant_of(index: Expr) -> int:
+    """The part of an index that is no term."""
+    return int(index.value[1] if index.op == "sum" else index.value if index.op == "const" else 0)
+
+
 def factors_of(term: Expr) -> tuple[Expr, ...]:
     return term.args if term.op == "product" else (term,)
 
 
 def polynomial(terms: Terms, constant: int = 0) -> Expr:
-    ordered = sorted((term for term in terms if terms[term]), key=lambda term: term.order)
+    ordered = [term for term, coefficient in terms.items() if coefficient]
     if not ordered:
         return const(constant)
     if len(ordered) == 1 and terms[ordered[0]] == 1 and not constant:
         return ordered[0]
-    if len(ordered) > 1 and (joined := _rejoin(terms, constant)):
-        return polynomial(*joined)
+    ordered.sort(key=_ORDER)
     low = high = constant
+    may_cancel = False
     for term in ordered:
-        ends = [terms[term] * end for end in term.interval]
-        low, high = low + min(ends), high + max(ends)
-    coefficients = tuple(terms[term] for term in ordered)
+        (first, last), coefficient = term.interval, terms[term]
+        low += coefficient * (first if coefficient > 0 else last)
+        high += coefficient * (last if coefficient > 0 else first)
+        may_cancel |= term.op in ("mod", "product")
+    if may_cancel and len(ordered) > 1 and (joined := _rejoin(terms, constant)):
+        return polynomial(*joined)
+    coefficients = tuple(map(terms.__getitem__, ordered))
     return node("sum", INDEX, tuple(ordered), (coefficients, constant), (low, high))
 
 
@@ -90,10 +101,16 @@ def _collect(parts: Iterable[tuple[Dim, int]]) -> tuple[Terms, int]:
     total: Terms = {}
     constant = 0
     for part, scale in parts:
-        terms, offset = terms_of(part)
-        constant += offset * scale
-        for term, coefficient in terms.items():
-            total[term] = total.get(term, 0) + coefficient * scale
+        if not isinstance(part, Expr):
+            constant += part * scale
+        elif part.op == "const":
+            constant += part.value * scale
+        elif part.op == "sum":
+            constant += part.value[1] * scale
+            for term, coefficient in zip(part.args, part.value[0], strict=True):
+                total[term] = total.get(term, 0) + coefficient * scale
+        else:
+            total[part] = total.get(part, 0) + scale
     return total, constant
 
 
@@ -104,14 +121,18 @@ def combine(parts: Iterable[tuple[Dim, int]]) -> Expr:
 
 def scaled(index: Expr, factor: int, addend: int = 0) -> Expr:
     """`index * factor + addend`. The terms stay as they are, so nothing needs sorting."""
+    if factor == 1 and not addend:
+        return index
     if index.op == "const":
         return const(index.value * factor + addend)
-    if (factor, addend) == (1, 0):
-        return index
-    if index.op != "sum" or factor < 1 or (len(index.args) == 1 and index.value[1]):
+    if index.op != "sum":
+        return polynomial({index: factor}, addend)
+    if factor < 1 or (len(index.args) == 1 and index.value[1]):
         return combine([(index, factor), (addend, 1)])
     coefficients, constant = index.value
-    value = tuple(c * factor for c in coefficients), constant * factor + addend
+    if factor != 1:
+        coefficients = tuple([coefficient * factor for coefficient in coefficients])
+    value = coefficients, constant * factor + addend
     low, high = index.interval
     return node("sum", INDEX, index.args, value, (low * factor + addend, high * factor + addend))
 
@@ -123,7 +144,7 @@ def _monomial(factors: Sequence[Expr]) -> Dim:
     for factor in factors:
         corners = [a * b for a in interval for b in factor.interval]
         interval = (min(corners), max(corners))
-    return node("product", INDEX, tuple(sorted(factors, key=lambda f: f.order)), None, interval)
+    return node("product", INDEX, tuple(sorted(factors, key=_ORDER)), None, interval)
 
 
 def multiply(left: Dim, right: Dim) -> Expr:
@@ -143,7 +164,8 @@ def product(values: Iterable[Dim]) -> Dim:
 
 
 def dot(indices: Iterable[Dim], strides: Iterable[Dim]) -> Expr:
-    return combine((multiply(i, stride), 1) for i, stride in zip(indices, strides, strict=True))
+    pairs = zip(indices, strides, strict=True)
+    return combine((i, s) if isinstance(s, int) else (multiply(i, s), 1) for i, s in pairs)
 
 
 def divide_terms(dividend: Dim, divisor: Dim) -> tuple[Expr, Expr]:
@@ -227,12 +249,15 @@ def extremum(op: str, left: Expr, right: Expr) -> Expr:
         return left if (low >= 0) == (op == "max") else right
     pick = max if op == "max" else min
     interval = pick(least(left), least(right)), pick(greatest(left), greatest(right))
-    return node(op, INDEX, tuple(sorted((left, right), key=lambda e: e.order)), None, interval)
+    return node(op, INDEX, tuple(sorted((left, right), key=_ORDER)), None, interval)
 
 
 def linear_in(index: Expr, variable: Expr) -> tuple[Expr, Expr] | None:
     """`stride` and `rest`, both free of `variable`, with `index = stride * variable + rest`."""
     if variable not in index.variables:
         return const(0), index
+    terms, constant = terms_of(index)
+    if sum(variable in term.variables for term in terms) == 1 and variable in terms:
+        return const(terms.pop(variable)), polynomial(terms, constant)
     stride, rest = divide_terms(index, variable)
     return None if variable in stride.variables | rest.variables else (stride, rest)

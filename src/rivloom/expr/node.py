@@ -3,9 +3,9 @@ them, a dictionary memoises over them, and common subexpressions come for free."
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import ReferenceType, ref
 from zlib import crc32
 
 from rivloom import expr as language
@@ -22,6 +22,7 @@ class Expr:
         "__weakref__",
         "args",
         "dtype",
+        "folds",
         "interval",
         "loads",
         "op",
@@ -41,6 +42,8 @@ class Expr:
     variables: frozenset[Expr]
     loads: bool
     """Whether it reads memory anywhere."""
+    folds: bool
+    """Whether it combines the lanes of a vector anywhere."""
     varying: bool
     """Whether its value can differ between the lanes of a vector."""
     order: int
@@ -125,7 +128,8 @@ class Expr:
         return language.invert(self)
 
 
-_interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_interned: dict[tuple[Any, ...], ReferenceType[Expr]] = {}
+"""A `WeakValueDictionary` would do, at several times the cost of the hottest call there is."""
 _NO_VARIABLES: frozenset[Expr] = frozenset()
 
 
@@ -139,24 +143,23 @@ def node(
     """The one node with these parts, exactly as given: nothing is simplified."""
     # As keys, 0.0 would equal -0.0 and NaN would not equal itself.
     key = (op, dtype, args, value.hex() if type(value) is float else value, interval)
-    found = _interned.get(key)
-    if found is not None:
+    entry = _interned.get(key)
+    if entry is not None and (found := entry()) is not None:
         return found
     new = Expr()
     new.op, new.dtype, new.args, new.value = op, dtype, args, value
     new.interval = interval or dtype.limits
-    new.loads = op == "load"
-    new.varying = op == "vector"
-    new.variables = frozenset((new,)) if op in ("var", "vector") else _NO_VARIABLES
+    loads, folds, varying = op == "load", op == "fold", op == "vector"
+    variables = frozenset((new,)) if varying or op == "var" else _NO_VARIABLES
     order = [crc32(f"{op} {dtype.name} {value} {interval}".encode())]
     for arg in args:
         order.append(arg.order)
-        new.loads |= arg.loads
-        new.varying |= arg.varying and op != "fold"
-        if not arg.variables <= new.variables:
-            new.variables = new.variables | arg.variables if new.variables else arg.variables
-    new.order = hash(tuple(order))
-    _interned[key] = new
+        loads, folds, varying = loads or arg.loads, folds or arg.folds, varying or arg.varying
+        if not arg.variables <= variables:
+            variables = variables | arg.variables if variables else arg.variables
+    new.loads, new.folds, new.varying = loads, folds, varying and op != "fold"
+    new.variables, new.order = variables, hash(tuple(order))
+    _interned[key] = ref(new, partial(_interned.pop, key))
     return new
 
 
@@ -164,8 +167,13 @@ def const(value: int | float, dtype: DType = INDEX) -> Expr:
     """A constant, rounded or wrapped to `dtype`."""
     if dtype.is_float:
         return node("const", dtype, value=float(dtype.numpy.type(value)))
-    number = int(bool(value)) if dtype is BOOL else dtype.wrap(int(value))
-    return node("const", dtype, value=number, interval=(number, number))
+    return _integer(int(bool(value) if dtype is BOOL else value), dtype)
+
+
+@lru_cache(maxsize=1 << 14)
+def _integer(value: int, dtype: DType) -> Expr:
+    number = dtype.wrap(value)
+    return node("const", dtype, (), number, (number, number))
 
 
 def var(name: str, dtype: DType = INDEX, interval: Interval | None = None) -> Expr:
@@ -184,22 +192,27 @@ def load(source: Any, dtype: DType, *indices: Expr | int) -> Expr:
     return node("load", dtype, args, source)
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
+def walk(*roots: Expr) -> list[Expr]:
     """Every distinct node under `roots`, arguments before their users."""
-    seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
+    done: dict[Expr, None] = {}
+    stack = list(reversed(roots))
     while stack:
-        current, expanded = stack.pop()
-        if expanded:
-            yield current
-        elif current not in seen:
-            seen.add(current)
-            stack.append((current, True))
-            stack.extend((arg, False) for arg in reversed(current.args))
+        for arg in stack[-1].args:
+            if arg not in done:
+                if arg.args:
+                    stack.append(arg)
+                    break
+                done[arg] = None
+        else:
+            done[stack.pop()] = None
+    return list(done)
 
 
 def loads_in(*roots: Expr) -> list[Expr]:
-    return [found for found in walk(*roots) if found.op == "load"]
+    """In the order of `walk`."""
+    if len(roots) == 1 and roots[0].op == "load" and not any(i.loads for i in roots[0].args):
+        return [*roots]
+    return [found for found in walk(*(root for root in roots if root.loads)) if found.op == "load"]
 
 
 LANE = vector_var("lane", INDEX, (0, 65535))
