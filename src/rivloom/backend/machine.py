@@ -76,10 +76,8 @@ class Operation:
 
     def __post_init__(self) -> None:
         self.reads, self.writes, self.by_file = [*self.also_reads], [*self.also_writes], {}
-        for side, registers, positions in (
-            (0, self.reads, self.instruction.reads),
-            (1, self.writes, self.instruction.writes),
-        ):
+        sides = (self.reads, self.instruction.reads), (self.writes, self.instruction.writes)
+        for side, (registers, positions) in enumerate(sides):
             for position in positions:
                 if isinstance(each := self.arguments[position], Register) and each is not ZERO:
                     registers.append(each)
@@ -165,9 +163,8 @@ def verify_machine_function(function: MachineFunction) -> None:
     written = {register for op in function.operations() for register in op.writes}
     labels = {block.label for block in function.blocks}
     for op in function.operations():
-        kinds = [each.file if isinstance(each, Register) else type(each) for each in op.arguments]
-        problem = None if kinds == _kinds_for(op.instruction) else "has the wrong kinds of operand"
-        if kinds[-1:] == [str] and op.label not in labels and RA not in op.writes:
+        problem = _operand_problem(op)
+        if (label := op.label) and label not in labels and RA not in op.writes:
             problem = "goes to no block of the function"
         if not written.issuperset([each for each in op.reads if each.number is None]):
             problem = "reads a register that nothing writes"
@@ -175,6 +172,16 @@ def verify_machine_function(function: MachineFunction) -> None:
             problem = "does not say what vector state it needs"
         if problem:
             raise MalformedError(f"{function.name}: {op.instruction} {problem}")
+
+
+def _operand_problem(op: Operation) -> str | None:
+    kinds = [each.file if isinstance(each, Register) else type(each) for each in op.arguments]
+    if kinds == (wanted := _kinds_for(op.instruction)):
+        return None
+    if len(kinds) != len(wanted):
+        return "has the wrong number of operands"
+    triples = zip(op.instruction.operands, kinds, wanted, strict=True)
+    return next(f"has the wrong kind of {o.name}" for o, kind, right in triples if kind != right)
 
 
 @cache

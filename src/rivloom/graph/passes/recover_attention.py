@@ -61,7 +61,19 @@ def _parts_behind(last: Node, graph: Graph) -> list[Node]:
 def _is_attention(parts: Sequence[Node]) -> bool:
     has_room = len({value for node in parts for value in node.inputs}) - len(parts) < MAX_INPUTS
     is_never_empty = all(least(size) > 0 for node in parts for size in node.output.shape)
-    return has_room and is_never_empty and sum(map(_is_softmax_of_rows, parts)) == 1
+    return (
+        has_room
+        and _has_keys(parts[0])
+        and is_never_empty
+        and sum(map(_is_softmax_of_rows, parts)) == 1
+    )
+
+
+def _has_keys(scores: Node) -> bool:
+    """With constants in their place, it is a layer of a classifier."""
+    assert isinstance(scores.op, ops.Fused)
+    reads = loads_in(scores.op.operands[1].element)
+    return any(scores.inputs[found.value].data is None for found in reads)
 
 
 def _reads_own_rows(node: Node, value: Value) -> bool:
