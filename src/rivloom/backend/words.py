@@ -65,6 +65,9 @@ class WordLowering:
         buffer: Buffer = element.value
         dtype = U8 if buffer.dtype is BOOL else buffer.dtype
         index, size = element.args[0], dtype.bits // 8
+        if size == 1 and index.varying and (entry := _entry_of_table(index)) is not None:
+            base, _ = self.address(buffer, index - entry, with_offset=False)
+            return load(buffer, dtype, base + self.index(entry))
         linear = linear_in(index, LANE) if index.varying else (_ZERO, index)
         if linear is None or linear[1].varying or dtype.bits % 8:
             raise MissingInstructionError(f"the target has no instruction that accesses {element}")
@@ -127,6 +130,14 @@ class WordLowering:
         # Truncation rounded a negative quotient up wherever it left a negative remainder.
         rounded_up = binary("rem", dividend, divisor) >> self.word.bits - 1
         return result + (rounded_up & divisor if index.op == "mod" else rounded_up)
+
+
+def _entry_of_table(subscript: Expr) -> Expr | None:
+    """The part that differs from lane to lane, if it is an unsigned byte."""
+    match [(term, scale) for term, scale in terms_of(subscript)[0].items() if term.varying]:
+        case [(term, 1)] if term.op == "cast" and term.args[0].dtype is U8:
+            return term
+    return None
 
 
 def _add_or_subtract(total: Expr, part: Expr) -> Expr:

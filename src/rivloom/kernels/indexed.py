@@ -16,11 +16,12 @@ from rivloom.expr import (
     const,
     equal,
     greatest,
+    least,
     maximum,
     minimum,
     select,
 )
-from rivloom.expr.dtypes import I32, INDEX
+from rivloom.expr.dtypes import I8, I32, INDEX, U8
 from rivloom.graph import ops
 from rivloom.graph.ir import axes_of
 from rivloom.graph.ops import Formula
@@ -51,6 +52,8 @@ def _clamped(index: Expr, size: Dim) -> Expr:
 
 
 def _check(builder: KernelBuilder, indices: Formula, size: Dim) -> None:
+    if -least(size) <= least(indices.element) and greatest(indices.element) < least(size):
+        return
     with builder.loops("i", indices.shape) as point:
         index = builder.let("index", indices.at(point))
         index = cast(index, max(index.dtype, builder.selector.word, key=lambda dtype: dtype.bits))
@@ -61,6 +64,8 @@ def _check(builder: KernelBuilder, indices: Formula, size: Dim) -> None:
 
 def _position(element: Expr, size: Dim) -> Expr:
     """Where an index that has passed its check points. A negative one counts from the end."""
+    if element.dtype is I8 and size == 256:  # a table with an entry for each byte
+        return cast(cast(element, U8), INDEX)
     index = cast(element, INDEX)
     return _clamped(select(index < 0, index + size, index), size)
 
