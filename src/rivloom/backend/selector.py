@@ -332,8 +332,9 @@ class Selector:
         if value.varying and goal in (Goal.X, Goal.F, Goal.FIRST):
             return _IMPOSSIBLE
         best = self._best_of(self._matches_of(value, goal), lanes)
-        # The standard instructions beat their stand-ins. One of the user's may not.
-        if best.cost < inf and not best.matches[0].pattern.instruction.is_custom:
+        # The standard instructions beat their stand-ins. One of the user's may not, nor one that
+        # takes an integer through another register file only to extend it on the way back.
+        if best.cost < inf and not _may_be_beaten(best.matches[0]):
             return best
         return min(best, self._rewrite(value, goal, lanes), key=lambda choice: choice.cost)
 
@@ -424,6 +425,14 @@ def _operand(value: Expr, site: Site) -> Expr:
 def _undivided(value: Expr) -> Expr | None:
     """A long division becomes a loop of its own. For estimates, a product stands in for it."""
     return value.args[0] * value.args[1] if is_long_division(value) else None
+
+
+def _may_be_beaten(match: Match) -> bool:
+    pattern = match.pattern
+    comes_back = pattern.goal is Goal.X and any(
+        goal is not Goal.X and home_of(part) is Goal.X for part, goal in match.sources()
+    )
+    return comes_back or pattern.instruction.is_custom
 
 
 def _parts_above(root: Expr, leaves: set[Expr]) -> Iterator[Expr]:

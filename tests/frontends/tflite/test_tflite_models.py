@@ -45,6 +45,11 @@ def test_an_int8_model_is_exact_in_every_layer(name, options):
     assert all(each.ok for each in verify_each(program, samples))
 
 
+def test_an_int8_model_has_no_floating_point_instruction_even_where_the_target_has_them():
+    mnemonics = compiled("tflm_hello_int8.tflite").report["mnemonics"]
+    assert not [name for name in mnemonics if name.removeprefix("c.").startswith(("f", "vf"))]
+
+
 def test_the_fused_lstm_matches():
     assert compiled("tflm_mnist_lstm.tflite").verify().ok
 
