@@ -1,5 +1,6 @@
 """The GEMM's pipelining, prefetching and copying of rows, with every access checked as it runs."""
 
+import numpy as np
 import pytest
 
 import rivloom
@@ -20,6 +21,19 @@ def checked_run(model, **options):
 def test_reading_an_iteration_ahead_stays_inside_the_buffers(rows, depth, columns):
     checked_run(om.single("MatMul", (rows, depth), weights(depth, columns)))
     checked_run(om.single("Gemm", (depth, rows), (depth, columns), transA=1))
+
+
+@pytest.mark.parametrize("filters", [(16, 16, 3, 3), (16, 1, 3, 3)], ids=["dense", "depthwise"])
+def test_a_convolution_of_halves_is_about_as_fast_as_one_of_f32(filters):
+    def run(dtype):
+        x, w = om.Input((1, 16, 9, 9), dtype), weights(*filters).astype(np.float16).astype(dtype)
+        model = om.single("Conv", x, w, group=16 // filters[1], pads=[1, 1, 1, 1])
+        feeds = {"x0": weights(*x.shape).astype(np.float16).astype(dtype)}
+        return rivloom.compile(model).run(feeds, check=True), om.run_onnxruntime(model, feeds)
+
+    (halves, expected), (singles, _) = run(np.float16), run(np.float32)
+    om.assert_same_outputs([halves.outputs["y"]], expected, tolerance=1e-3)
+    assert halves.cycles < 1.5 * singles.cycles
 
 
 def test_rows_that_would_share_cache_sets_are_nearly_as_fast_as_others():

@@ -21,7 +21,7 @@ from rivloom.expr import (
     vector_var,
 )
 from rivloom.expr.build import replace_loads
-from rivloom.expr.dtypes import BOOL, I8, I16, I32, U8
+from rivloom.expr.dtypes import BOOL, F16, I8, I16, I32, U8
 from rivloom.graph.ops import anchor_result
 from rivloom.graph.passes.place_widenings import is_widening
 from rivloom.kernels.contraction import Contraction, Point
@@ -43,7 +43,7 @@ _FIT_IN_HALVES = (I8, U8, I16)
 def is_tileable(builder: KernelBuilder, contraction: Contraction) -> bool:
     """Whether the taps along the width can be unrolled, and the operands at most need widening."""
     total, types = contraction.accumulator, [x.element.dtype for x in builder.problem.op.operands]
-    fit = all(t is total or (total is I32 and t in _FIT_IN_HALVES) for t in types)
+    fit = all(t is total or t in (_FIT_IN_HALVES if total is I32 else (F16,)) for t in types)
     window = contraction.width.window
     at_borders = (window.before + window.after) // window.stride
     return fit and window.size <= MAX_UNROLLED_TAPS and at_borders <= _MOST_BORDER_OUTPUTS
