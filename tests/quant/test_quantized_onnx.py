@@ -83,6 +83,12 @@ ALL_INTEGER = {
     "qdq average pool": qdq("AveragePool", kernel_shape=[3, 2]),
     "qdq global pool": qdq("GlobalAveragePool", tail=["Flatten"]),
     "qdq sub": qdq("Sub", (om.Input((6,), i8), 0.021)),
+    "qdq padded average": qdq("AveragePool", kernel_shape=[3, 3], pads=[1, 1, 1, 1]),
+    "qdq transposed conv": qdq("ConvTranspose", (stored(i8, 4, 3, 3, 2), 2e-3), strides=[2, 3]),
+    "qdq concat": qdq("Concat", (om.Input((1, 2, 6, 6), i8), 0.021), axis=1),
+    "qdq curves": qdq("Tanh", tail=["Neg", "HardSwish"]),
+    "sigmoid": microsoft("QLinearSigmoid", *IMAGE, 1 / 256, u8(0)),
+    "leaky": microsoft("QLinearLeakyRelu", *IMAGE, *RESULT, alpha=0.3),
     "qdq transpose": qdq("Transpose", tail=["Relu"]),
     "add": microsoft("QLinearAdd", *IMAGE, om.Input((6, 1), u8), 0.02, u8(3), *RESULT),
     "mul": microsoft("QLinearMul", *IMAGE, om.Input((6,), u8), 0.01, u8(3), *RESULT),
@@ -101,8 +107,6 @@ OTHERS = {
     "int16": om.single("QuantizeLinear", (3, 7), 2e-5, np.int16(-9)),
     "scale along the sum": qdq("MatMul", (stored(i8, 6, 2), np.linspace(1e-3, 4e-3, 6, dtype=f32))),
     "bias of another scale": qdq("Conv", FILTERS, (BIAS[0], 1e-3)),
-    "sigmoid": microsoft("QLinearSigmoid", *IMAGE, 1 / 256, u8(0)),
-    "leaky": microsoft("QLinearLeakyRelu", *IMAGE, *RESULT, alpha=0.3),
     "where": microsoft("QLinearWhere", om.Input((6,), bool), *IMAGE, IMAGE[0], *RESULT, *RESULT),
     "to float": microsoft("MatMulIntegerToFloat", ROWS[0], MATRIX[0], 0.05, MATRIX[1], u8(120)),
     "dynamic matmul": microsoft("DynamicQuantizeMatMul", (2, 5, 7), *MATRIX, om.weights(3)),
@@ -158,6 +162,15 @@ def test_a_fully_integer_model_runs_without_a_floating_point_unit():
     report = run_checked(ALL_INTEGER["qdq conv relu"], **options).report
     ports = [(port["scale"], port["zero_point"]) for port in report["inputs"] + report["outputs"]]
     assert ports == [(f32(0.05), -3), (f32(0.08), 5)]
+
+
+@pytest.mark.parametrize("runner", ["sim", "c"])
+def test_a_curve_of_bytes_is_looked_up_in_vectors(runner):
+    proto = ALL_INTEGER["sigmoid"]
+    program, feeds = rivloom.compile(proto, "mcu-vector"), feeds_for(proto)
+    assert "vluxei8.v" in program.report["mnemonics"]
+    outputs = list(program.run(feeds, runner).outputs.values())
+    assert_within_a_step(outputs, om.run_onnxruntime(proto, feeds))
 
 
 @pytest.mark.parametrize(

@@ -9,20 +9,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import mul
 
 import numpy as np
 
-from rivloom.expr import Array, Expr, cast, substitute
-from rivloom.expr.dtypes import F32, I32
+from rivloom.expr import Array, Expr, cast, const, select, substitute
+from rivloom.expr.dtypes import BOOL, F32, I32
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
-from rivloom.graph.ir import Graph, Node, Value
+from rivloom.graph.ir import Graph, Node, Value, axes_of
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.views import broadcast
 from rivloom.quant import integer
 from rivloom.quant.fixed_point import LARGEST, Multiplier, scale_rounding_once
 from rivloom.quant.integer import Sums, smallest_form
 from rivloom.quant.ops import Dequantize, Quantize, real_value, rounded
+from rivloom.quant.tables import entries_at, every_byte
 
 _SUM_BITS = 20
 """The fraction bits with which 8-bit terms of different scales are added in integers."""
@@ -57,6 +59,15 @@ class _Scaled:
         return float(scale), int(zero)
 
 
+@dataclass(frozen=True)
+class _Curve:
+    """A float tensor that depends, element by element, on nothing but one 8-bit tensor."""
+
+    stored: Value
+    results: Value
+    """A constant with the result for each of `every_byte`."""
+
+
 def make_integer_nodes(graph: Graph, fixed_point: Callable[[], bool]) -> Graph:
     """`fixed_point` says whether to requantize in integers, and not in floats as ONNX does."""
     if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes):
@@ -69,6 +80,7 @@ class _Rewriter:
         self._graph, self._fixed_point, self._builder = graph, fixed_point, GraphBuilder()
         self._values = {x: self._builder.input(x.name, x.type) for x in graph.inputs}
         self._scaled: dict[Value, _Scaled] = {}
+        self._curves: dict[Value, _Curve] = {}
         self._named: dict[Value, Value] = {}
         """Naming a value replaces it, and a noted form may still hold the old one."""
 
@@ -84,25 +96,64 @@ class _Rewriter:
 
     def _rewrite(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         builder, op = self._builder, node.op
-        noted = (self._scaled.get(value) for value in node.inputs)
-        forms = [x and replace(x, stored=self._named.get(x.stored, x.stored)) for x in noted]
+        forms = [self._form_of(value) for value in node.inputs]
         if isinstance(op, Quantize | Dequantize):
             x, scale, zero = inputs[0], *map(self._parameter, node.inputs[1:])
             if isinstance(op, Dequantize) and x.dtype.is_integer and node.output.dtype is F32:
                 scale = builder.elementwise(lambda a: cast(a, F32), scale)
                 self._scaled[node.output] = _Scaled(x, scale, zero, _spread_of(x))
-            elif (
-                isinstance(op, Quantize)
-                and forms[0]
-                and (new := self._requantized(forms[0], scale, zero))
-            ):
+            elif isinstance(op, Quantize) and (new := self._quantized(node, scale, zero)):
                 return [new]
             return [self._inlined(op, (x, scale, zero))]
+        if self._fixed_point and (curve := self._curve_after(node)):
+            self._curves[node.output] = curve
         if len(node.outputs) == 1 and (form := self._integer_form(node, forms, inputs)):
             self._scaled[node.output] = form
             if form.is_plain and not isinstance(op, ops.View):
                 return [builder.elementwise(real_value, form.stored, form.scale, form.zero_point)]
         return builder.add(op, *inputs)
+
+    def _form_of(self, value: Value) -> _Scaled | None:
+        form = self._scaled.get(value)
+        return form and replace(form, stored=self._named.get(form.stored, form.stored))
+
+    def _curve_of(self, value: Value) -> _Curve | None:
+        if curve := self._curves.get(value):
+            return replace(curve, stored=self._named.get(curve.stored, curve.stored))
+        form = self._form_of(value)
+        if not (form and form.is_plain and form.uniform and form.stored.dtype.bits == 8):
+            return None
+        parts = every_byte(form.stored.dtype), form.scale, form.zero_point
+        return _Curve(form.stored, self._builder.elementwise(real_value, *parts))
+
+    def _curve_after(self, node: Node) -> _Curve | None:
+        op = node.op
+        if not isinstance(op, ops.Elementwise) or op.expr.variables & set(axes_of(op.shape)):
+            return None
+        curves = [curve for value in node.inputs if (curve := self._curve_of(value))]
+        if len(curves) < len(node.inputs) or len({curve.stored for curve in curves}) != 1:
+            return None
+        results = self._builder.apply(replace(op, shape=(256,)), *(x.results for x in curves))
+        return None if results.data is None else _Curve(curves[0].stored, results)
+
+    def _quantized(self, node: Node, scale: Value, zero_point: Value) -> Value | None:
+        """The result of a `Quantize` node, if integers lead to it."""
+        x = node.inputs[0]
+        if (form := self._form_of(x)) and (new := self._requantized(form, scale, zero_point)):
+            return new
+        if any(each.data is None or each.rank for each in (scale, zero_point)):
+            return None
+        if x in self._curves and (curve := self._curve_of(x)):
+            assert isinstance(node.op, Quantize)
+            table = self._inlined(node.op, (curve.results, scale, zero_point))
+            return entries_at(self._builder, table, curve.stored)
+        joined = self._graph.producers.get(x)
+        if joined and isinstance(joined.op, ops.Concat):
+            forms = [form for form in map(self._form_of, joined.inputs) if form]
+            parts = [new for form in forms if (new := self._requantized(form, scale, zero_point))]
+            if len(parts) == len(joined.inputs):
+                return self._builder.apply(joined.op, *parts)
+        return None
 
     def _parameter(self, value: Value) -> Value:
         """A scale or a zero point as it was before it was spread over its tensor."""
@@ -127,6 +178,8 @@ class _Rewriter:
         self, node: Node, forms: Sequence[_Scaled | None], inputs: Sequence[Value]
     ) -> _Scaled | None:
         builder, op, known = self._builder, node.op, [form for form in forms if form]
+        if isinstance(op, ops.Elementwise) and (len(known), len(forms)) == (1, 2):
+            return self._masked_or_weighted(op.expr, forms, inputs)
         if not forms or (first := forms[0]) is None:
             return None
         if isinstance(op, ops.View):
@@ -141,6 +194,9 @@ class _Rewriter:
         if not first.is_narrow or first.uniform is None:
             return None
         match op:
+            case ops.Pad() if op.fill.value == 0:
+                fill = const(first.uniform[1], first.stored.dtype)
+                return replace(first, stored=builder.apply(replace(op, fill=fill), first.stored))
             case ops.Pool("max") | ops.Reduce("max" | "min") | ops.Gather():
                 return replace(first, stored=builder.apply(op, first.stored, *inputs[1:]))
             case ops.Pool("add") | ops.Reduce("add"):
@@ -190,6 +246,23 @@ class _Rewriter:
             return self._sums(product, scale)
         if element is a + b or element is a - b:
             return self._sum_of_terms(forms, 1 if element.op == "add" else -1)
+        return None
+
+    def _masked_or_weighted(
+        self, element: Expr, forms: Sequence[_Scaled | None], inputs: Sequence[Value]
+    ) -> _Scaled | None:
+        """A transposed convolution puts zeros among its input, and a padded average weights each
+        sum by its own share."""
+        builder = self._builder
+        match forms:
+            case [None, _Scaled(is_narrow=True) as x]:
+                if element is select(ops.argument(0, BOOL), ops.argument(1, F32), 0):
+                    masked = builder.elementwise(select, inputs[0], x.stored, x.zero_point)
+                    return replace(x, stored=masked)
+            case [_Scaled(is_plain=True) as x, None] if inputs[1].data is not None:
+                if self._fixed_point and element is ops.argument(0, F32) * ops.argument(1, F32):
+                    scale = builder.elementwise(mul, x.scale, smallest_form(inputs[1]))
+                    return replace(x, scale=scale)
         return None
 
     def _sum_of_terms(self, forms: Sequence[_Scaled], sign: int) -> _Scaled:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rivloom.expr import Array, Expr, cast, minimum, select
+from rivloom.expr import Array, DType, Expr, cast, minimum, select
 from rivloom.expr.dtypes import I8, I16, I32
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
@@ -29,7 +29,15 @@ def away_from_zero(x: Array) -> Array:
 
 def tabulated(builder: GraphBuilder, function: Callable[[Value], Value], x: Value) -> Value:
     """`function` of an 8-bit tensor, looked up among its results for all 256 values."""
-    results = function(constant(np.arange(256).astype(x.dtype.numpy)))
+    return entries_at(builder, function(every_byte(x.dtype)), x)
+
+
+def every_byte(dtype: DType) -> Value:
+    return constant(np.arange(256).astype(dtype.numpy))
+
+
+def entries_at(builder: GraphBuilder, results: Value, x: Value) -> Value:
+    """What an 8-bit tensor selects from `results`, which are in the order of `every_byte`."""
     # A negative index counts from the end, which is where its byte's entry is.
     positions = x if x.dtype is I8 else builder.elementwise(lambda a: cast(a, I8), x)
     return builder.apply(ops.Gather(0), results, positions)
