@@ -163,7 +163,8 @@ def _gelu(x: Expr, root: Sequence[float], end: float, squarings: int) -> Expr:
 
 
 def _exact_erf(x: Array) -> Array:
-    return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x))
+    # Unlike np.vectorize, this never holds a Python object for every element at once.
+    return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
 
 
 def _exact_gelu(x: Array) -> Array:
