@@ -43,6 +43,9 @@ from rivloom.quant.ports import port_scales, rounding_steps
 from rivloom.targets import Target
 from rivloom.validate.program import validate_module, validate_program
 
+_EACH_OBJECT_ONCE = (300_000, 1_000_000, 1_000_000)
+"""The collector's thresholds: it seldom runs, and then looks only at the youngest generation."""
+
 
 def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Graph], Graph]]:
     def everywhere(rewrite: Callable[..., Graph], **options: object) -> Callable[[Graph], Graph]:
@@ -71,19 +74,18 @@ def graph_passes(layouts: Layouts, selector: Selector) -> dict[str, Callable[[Gr
 
 
 @contextmanager
-def _without_cycle_collection() -> Iterator[None]:
+def _with_rare_cycle_collection() -> Iterator[None]:
     """The IRs are many small objects that live to the end. Scanning them again and again for
-    cycles would take a quarter of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    cycles would take a quarter of the time, but a large graph leaves too much garbage to keep."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*_EACH_OBJECT_ONCE)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
-@_without_cycle_collection()
+@_with_rare_cycle_collection()
 def compile_model(
     model: Model, target: Target, dump_ir: bool = False, max_ram: int | None = None
 ) -> Compiled:
