@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo extras test lint
+.PHONY: demo extras test lint bench bench-quick bench-docs
 
 demo: .venv/runtime
 	$(BIN)/rivloom demo
@@ -22,11 +22,28 @@ lint: .venv/development
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# docs/benchmark.md lists the options, as in: make bench BENCH="--tiny FOLDER"
+RUN_BENCH = PYTHONPATH=benchmarks $(BIN)/python -m bench
+
+bench: .venv/benchmark
+	$(RUN_BENCH) $(BENCH)
+
+bench-quick: .venv/benchmark
+	$(RUN_BENCH) --quick $(BENCH)
+
+# Measures only Rivloom, and takes the peers' figures from the records.
+bench-docs: .venv/benchmark
+	$(RUN_BENCH) --peers --reuse docs/benchmark.json --docs $(BENCH)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/runtime: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/benchmark: .venv/runtime
+	$(BIN)/python -m pip install --quiet --editable ".[tflite]" "matplotlib>=3.8"
 	touch $@
 
 .venv/development: pyproject.toml | $(BIN)/python
