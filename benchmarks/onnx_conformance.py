@@ -3,8 +3,9 @@
     python benchmarks/onnx_conformance.py --operator Gemm --operator Softmax
     python benchmarks/onnx_conformance.py --jobs 2 --results run.jsonl --table docs/operators.md
 
-A case has passed, is refused (`rivloom.Error` names the cause), is wrong, or has crashed. The exit
-status is 1 if any is wrong or has crashed.
+A case has passed, is refused (`rivloom.Error` names the cause), is wrong, or has crashed. One that
+is right only because an output was computed from its inputs at compile time is folded, and has not
+passed. The exit status is 1 if any is wrong or has crashed.
 """
 
 import argparse
@@ -37,7 +38,7 @@ from rivloom.options import Bindings
 from rivloom.targets import DEFAULT_TARGET
 
 CACHE = Path(__file__).parents[1] / "build" / f"onnx-{onnx.__version__}-cases.pickle"
-OUTCOMES = ("passed", "refused", "wrong", "crashed")
+OUTCOMES = ("passed", "folded", "refused", "wrong", "crashed")
 SECONDS_PER_CASE = 120
 TABLE_MARK = "<!-- benchmarks/onnx_conformance.py writes the rest of this page. -->\n"
 
@@ -96,10 +97,25 @@ def load_cases():
     return [Case(*fields) for fields in pickle.loads(CACHE.read_bytes())]
 
 
-def interpreted(model, inputs):
+def imported(model, inputs):
+    """The graph, the arrays for its inputs, and the names of those that were fixed instead."""
     feeds = dict(zip((info.name for info in model.graph.input), inputs, strict=False))
-    imported, fixed = with_deciding_inputs(model, feeds, partial(import_model, bindings=Bindings()))
-    return interpret(imported.graph, [feeds[value.name] for value in imported.graph.inputs]), fixed
+    found, fixed = with_deciding_inputs(model, feeds, partial(import_model, bindings=Bindings()))
+    return found.graph, [feeds[value.name] for value in found.graph.inputs], fixed
+
+
+def interpreted(model, inputs):
+    graph, arrays, fixed = imported(model, inputs)
+    return interpret(graph, arrays), fixed
+
+
+def has_constant_output(graph):
+    """Whether any output depends on none of the inputs that are left for run time."""
+    dependent = set(graph.inputs)
+    for node in graph.nodes:
+        if not dependent.isdisjoint(node.inputs):
+            dependent.update(node.outputs)
+    return not dependent.issuperset(graph.outputs)
 
 
 def simulated(model, inputs, target):
@@ -119,6 +135,8 @@ def judge(case, mode):
             Runner.assert_similar_outputs(expected, list(outputs), case.rtol, case.atol)
         except AssertionError as error:
             return "wrong", " ".join(str(error).split())[:300], fixed
+    if fixed and has_constant_output(imported(case.model, inputs)[0]):
+        return "folded", "an output depends only on inputs that are fixed at compile time", fixed
     return "passed", "", fixed
 
 
@@ -179,7 +197,7 @@ def table(cases, results, target):
     failures = defaultdict(list)
     for operator, own in sorted(by_operator.items()):
         passed = [result for result in own if result.outcome == "passed"]
-        fixed = sorted({f"`{name}`" for result in passed for name in result.fixed_inputs})
+        fixed = sorted({f"`{name}`" for result in own for name in result.fixed_inputs})
         lines.append(f"| {operator} | {len(passed)} of {len(own)} | {', '.join(fixed)} |")
         for result in own:
             if result.outcome != "passed":
@@ -197,7 +215,7 @@ def brief_cause(result):
         count = re.search(r"Mismatched elements: (\d+) / (\d+)", result.cause)
         if count:
             return f"{count[1]} of {count[2]} elements are outside the tolerance"
-    cause = re.sub(r"node '[^']*' | \(node '[^)]*\)", "", result.cause)
+    cause = re.sub(r"node '[^']*' \(\w+\): | \(node '[^)]*\)", "", result.cause)
     return cause.split(". ")[0].replace("|", "\\|")
 
 

@@ -49,3 +49,10 @@ def test_the_conformance_run_tells_outcomes_apart(op, expected, outcome):
     data = [([np.float32([1])], [np.float32([expected])])]
     case = onnx_conformance.Case("case", op, single(op, (1,)), data, 1e-3, 1e-7)
     assert onnx_conformance.judge(case, "spacemit-k1")[0] == outcome
+
+
+def test_the_conformance_run_does_not_pass_a_result_that_was_folded():
+    data = [([np.int64([2])], [np.float32([0, 0])])]
+    proto = single("ConstantOfShape", Input((1,), np.int64))
+    case = onnx_conformance.Case("case", "ConstantOfShape", proto, data, 1e-3, 1e-7)
+    assert onnx_conformance.judge(case, "spacemit-k1")[0] == "folded"

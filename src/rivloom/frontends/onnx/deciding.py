@@ -20,7 +20,7 @@ def with_deciding_inputs(
 ) -> tuple[_Result, list[str]]:
     """What `build` makes of the model, and the inputs that had to become constants for it.
 
-    An input is fixed only when the front end asks for it, so data is never folded.
+    An input is fixed only when the front end asks for it, so all others stay data.
     """
     fixed: list[str] = []
     while True:
