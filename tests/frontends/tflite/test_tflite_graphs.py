@@ -173,6 +173,37 @@ def test_an_unsupported_operator_in_a_body_is_named(saved):
     assert obstacle.problem == "MATRIX_SET_DIAG is not supported"
 
 
+def test_a_tensor_of_an_unsupported_type_hides_no_other_obstacle(saved):
+    x, handle, words, y, z = (
+        floats(4),
+        Tensor((), "resource"),
+        Tensor((4,), "string"),
+        floats(4),
+        floats(4),
+    )
+    operations = [
+        ("VAR_HANDLE", [], [handle]),
+        ("CAST", [x], [words]),
+        ("NEG", [x, x], [y]),
+        ("NEG", [x], [z, floats(4)]),
+    ]
+    path = saved(Graph([x], operations, [words, y, z]))
+    with pytest.raises(Error, match="unsupported operators: 'VAR_HANDLE'"):
+        import_model(path, Bindings())
+    assert [each.problem for each in survey_tflite(path, Bindings()).obstacles] == [
+        "VAR_HANDLE is not supported",
+        "CAST: tensor 't2': tensors of STRING are not supported",
+        "NEG: it cannot take 2 input(s)",
+        "NEG: it gives 1 output(s), not 2",
+    ]
+
+
+def test_a_constant_that_does_not_fit_its_shape_is_named(saved):
+    short, y = Tensor((4,), data=np.float32([1, 2, 3])), floats(4)
+    with pytest.raises(Error, match=r"data of tensor 't0' does not fit its shape \[4\]"):
+        import_model(saved(Graph([], [("NEG", [short], [y])], [y])), Bindings())
+
+
 def function(kind, settings=None, *, leading=(), times=1):
     """A graph that applies one operator to a vector, again and again."""
     values = [floats(4) for _ in range(times + 1)]

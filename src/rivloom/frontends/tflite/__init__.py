@@ -32,6 +32,7 @@ def import_model(path: Path, bindings: Bindings) -> Model:
         declared = {x.name: [None if n < 0 else n for n in x.signature] for x in graph.inputs}
         bound, builder, consts = bind_inputs(declared, bindings), Builder(), {}
         for tensor in graph.inputs:
+            tensor.require_support()
             if (name := tensor.name) in bound.values:
                 consts[name] = bound.constant(name, tensor.dtype)
                 builder.scope[tensor] = constant(consts[name], name)

@@ -7,10 +7,12 @@ that, with the parts in `rivloom.quant`, and match the reference kernels bit for
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,6 +75,13 @@ def require_operators(graph: Subgraph) -> None:
         raise Error(f"unsupported operators: {listed}. Convert the model without them.")
 
 
+def require_inputs(function: Callable[..., object], inputs: Sequence[Tensor | None]) -> None:
+    try:
+        inspect.signature(function).bind(*inputs)
+    except TypeError as error:
+        raise Error(f"it cannot take {len(inputs)} input(s)") from error
+
+
 @dataclass
 class Spending:
     """What the whole model has used of its limits."""
@@ -128,9 +137,15 @@ class Builder(SymbolicBuilder):
         with refusing(f"node {self.source!r} ({operation.kind})"):
             self.spent.operations += 1
             limits.require_nodes(self.spent.operations)
-            found = OPERATORS[operation.kind](self, *operation.inputs)
+            for tensor in filter(None, (*operation.inputs, *operation.outputs)):
+                tensor.require_support()
+            translation = partial(OPERATORS[operation.kind], self)
+            require_inputs(translation, operation.inputs)
+            found = translation(*operation.inputs)
             results = [found] if isinstance(found, Value) else list(found)
             self.source = operation.name
+            if len(results) != len(operation.outputs):
+                raise Error(f"it gives {len(results)} output(s), not {len(operation.outputs)}")
             for tensor, value in zip(operation.outputs, results, strict=True):
                 if value.dtype is not tensor.dtype:
                     raise Error(f"giving {tensor.dtype} from these inputs is not supported")
@@ -164,6 +179,7 @@ class Builder(SymbolicBuilder):
 
     def read(self, tensor: Tensor) -> Value:
         if tensor not in self.scope:
+            tensor.require_support()
             data = np.empty(tensor.shape, tensor.dtype.numpy) if 0 in tensor.shape else tensor.data
             if data is None:
                 raise Error(f"nothing in the model defines {tensor.name!r}")

@@ -31,6 +31,8 @@ _BODIES = {
     "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
 }
 """The fields of an operator's options that name subgraphs."""
+_UNQUANTIZED = np.empty(0), np.empty(0), 0
+_DAMAGED = "it is truncated or damaged. Copy or convert it again."
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +48,12 @@ class Tensor:
     zero_points: Array
     axis: int
     is_variable: bool
+    refusal: str = ""
+    """Why it is not supported. That counts only once it is used, so that a survey can go on."""
+
+    def require_support(self) -> None:
+        if self.refusal:
+            raise Error(f"tensor {self.name!r}: {self.refusal}")
 
     @property
     def is_quantized(self) -> bool:
@@ -110,7 +118,7 @@ def refusing(where: str) -> Iterator[None]:
         try:
             yield
         except struct.error as error:
-            raise Error("it is truncated or damaged. Copy or convert it again.") from error
+            raise Error(_DAMAGED) from error
 
 
 @cache
@@ -125,6 +133,13 @@ def read_model(path: Path) -> Subgraph:
     content = path.read_bytes()
     if content[4:8] != b"TFL3":
         raise Error("it is not a TFLite model. Copy or convert it again.")
+    try:
+        return _main_subgraph(content)
+    except (TypeError, ValueError) as error:  # how flatbuffers meets an offset outside the file
+        raise Error(_DAMAGED) from error
+
+
+def _main_subgraph(content: bytes) -> Subgraph:
     model = tflite.Model.GetRootAs(content, 0)
     if not model.SubgraphsLength():
         raise Error("it has no graph")
@@ -155,10 +170,16 @@ def _subgraph(
         for at in range(graph.OperatorsLength())
     )
     inputs, outputs = (
-        tuple(tensors[at] for at in integers(ports))
+        tuple(_numbered(tensors, at) for at in integers(ports))
         for ports in (graph.InputsAsNumpy(), graph.OutputsAsNumpy())
     )
     return Subgraph(tensors, inputs, operations, outputs)
+
+
+def _numbered(tensors: tuple[Tensor, ...], at: int) -> Tensor:
+    if not 0 <= at < len(tensors):
+        raise Error(f"it has no tensor number {at}. Copy or convert the model again.")
+    return tensors[at]
 
 
 def _vector(field: Array | int) -> Array:
@@ -172,29 +193,33 @@ def integers(field: Array | int) -> tuple[int, ...]:
 
 def _tensor(table: Any, position: int, model: Any, content: bytes) -> Tensor:
     name = (table.Name() or b"").decode(errors="replace") or f"tensor{position}"
-    with refusing(f"tensor {name!r}"):
-        type = name_in(tflite.TensorType, table.Type())
-        if type not in _TYPES or table.Sparsity():
-            raise Error(
-                f"{'sparse ' if table.Sparsity() else ''}tensors of {type} are not supported"
-            )
-        dtype, shape = _TYPES[type], integers(table.ShapeAsNumpy())
-        if min(shape, default=0) < 0 or table.Buffer() >= model.BuffersLength():
-            raise Error("its shape or its buffer is damaged. Copy or convert the model again.")
-        data = _data(model.Buffers(table.Buffer()), content)
-        if type == "INT4" and data.size:
-            data = _unpacked(data)[: math.prod(shape)]
-        elif type == "INT4":
-            raise Error("tensors of INT4 are supported only as constants")
-        return Tensor(
-            name,
-            dtype,
-            shape,
-            integers(table.ShapeSignatureAsNumpy()) or shape,
-            data.view(dtype.numpy).reshape(shape) if data.size else None,
-            *_quantization(table.Quantization(), dtype),
-            table.IsVariable(),
+    type, shape = name_in(tflite.TensorType, table.Type()), integers(table.ShapeAsNumpy())
+    if min(shape, default=0) < 0 or table.Buffer() >= model.BuffersLength():
+        raise Error(f"tensor {name!r} has a damaged shape or buffer. Convert the model again.")
+    dtype, signature = _TYPES.get(type, U8), integers(table.ShapeSignatureAsNumpy()) or shape
+    data = _data(model.Buffers(table.Buffer()), content)
+    if refusal := _refusal(table, type, is_constant=bool(data.size)):
+        return Tensor(name, dtype, shape, signature, None, *_UNQUANTIZED, False, refusal)
+    if type == "INT4":
+        data = _unpacked(data)[: math.prod(shape)]
+    if data.size not in (0, math.prod(shape) * dtype.bits // 8):
+        raise Error(
+            f"the data of tensor {name!r} does not fit its shape {list(shape)}. "
+            "Copy or convert the model again."
         )
+    stored = data.view(dtype.numpy).reshape(shape) if data.size else None
+    quantization = _quantization(table.Quantization(), dtype, name)
+    return Tensor(name, dtype, shape, signature, stored, *quantization, table.IsVariable())
+
+
+def _refusal(table: Any, type: str, is_constant: bool) -> str:
+    if type not in _TYPES or table.Sparsity():
+        return f"{'sparse ' if table.Sparsity() else ''}tensors of {type} are not supported"
+    if type == "INT4" and not is_constant:
+        return "tensors of INT4 are supported only as constants"
+    if (quantization := table.Quantization()) and quantization.DetailsType():
+        return "custom and blockwise quantization are not supported"
+    return ""
 
 
 def _data(buffer: Any, content: bytes) -> Array:
@@ -208,16 +233,14 @@ def _unpacked(pairs: Array) -> Array:
     return np.stack([pairs << 4, pairs], -1).view(np.int8).ravel() >> 4
 
 
-def _quantization(table: Any, dtype: DType) -> tuple[Array, Array, int]:
+def _quantization(table: Any, dtype: DType, name: str) -> tuple[Array, Array, int]:
     if table is None or not dtype.is_integer:
-        return np.empty(0), np.empty(0), 0
-    if table.DetailsType():
-        raise Error("custom and blockwise quantization are not supported")
+        return _UNQUANTIZED
     scales, zeros = _vector(table.ScaleAsNumpy()), _vector(table.ZeroPointAsNumpy())
     low, high = dtype.limits
     fits = ((low <= zeros) & (zeros <= high)).all() and ((scales >= 0) & (scales < np.inf)).all()
     if scales.size and (zeros.size not in (1, scales.size) or not fits):
-        raise Error("its scales or zero points are damaged. Copy or convert the model again.")
+        raise Error(f"tensor {name!r} has damaged scales or zero points. Convert the model again.")
     return scales, zeros, table.QuantizedDimension()
 
 
@@ -235,10 +258,12 @@ def _operation(
         later = table.BuiltinOptions2()
         options = _options(later, tflite.BuiltinOptions2, table.BuiltinOptions2Type())
     bodies = tuple(body(getattr(options, field)()) for field in _BODIES.get(kind, ()))
-    inputs = tuple(None if at < 0 else tensors[at] for at in integers(table.InputsAsNumpy()))
-    outputs = tuple(tensors[at] for at in integers(table.OutputsAsNumpy()))
+    inputs = tuple(
+        None if at < 0 else _numbered(tensors, at) for at in integers(table.InputsAsNumpy())
+    )
+    outputs = tuple(_numbered(tensors, at) for at in integers(table.OutputsAsNumpy()))
     custom = _vector(table.CustomOptionsAsNumpy()).tobytes()
-    inner = tuple(tensors[at] for at in integers(table.IntermediatesAsNumpy()))
+    inner = tuple(_numbered(tensors, at) for at in integers(table.IntermediatesAsNumpy()))
     return Operation(kind, inputs, outputs, options, bodies, custom, inner)
 
 

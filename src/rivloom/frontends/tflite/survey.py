@@ -25,6 +25,8 @@ def survey_tflite(path: Path, bindings: Bindings) -> Survey:
         declared = {x.name: [None if n < 0 else n for n in x.signature] for x in graph.inputs}
         bound, obstacles = bind_or_guess(declared, bindings)
         for x in graph.inputs:
+            if x.refusal:
+                obstacles.append(Obstacle("input", f"input {x.name!r}: {x.refusal}"))
             builder.scope[x] = (
                 constant(bound.constant(x.name, x.dtype), x.name)
                 if x.name in bound.values

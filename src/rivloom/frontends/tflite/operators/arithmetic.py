@@ -17,6 +17,7 @@ from rivloom.frontends.tflite.builder import (
     operator,
     reach,
     require_floats,
+    require_inputs,
     require_storage,
 )
 from rivloom.frontends.tflite.reader import Tensor
@@ -62,6 +63,11 @@ def _each(builder: Builder, element: Callable[..., Expr], *inputs: Tensor) -> Va
     return builder.pointwise(partial(builder.elementwise, element), *inputs)
 
 
+def _by_formula(builder: Builder, formula: Callable[..., Expr], *inputs: Tensor) -> Value:
+    require_inputs(formula, inputs)
+    return _each(builder, formula, *inputs)
+
+
 def _require_unquantized(*inputs: Tensor) -> None:
     if quantized := [x for x in inputs if x.is_quantized]:
         raise Error(f"it is not supported for quantized {quantized[0].dtype}")
@@ -70,13 +76,13 @@ def _require_unquantized(*inputs: Tensor) -> None:
 @operator(*_OF_FLOATS)
 def of_floats(builder: Builder, *inputs: Tensor) -> Value:
     require_floats(*inputs)
-    return _each(builder, _OF_FLOATS[builder.operation.kind], *inputs)
+    return _by_formula(builder, _OF_FLOATS[builder.operation.kind], *inputs)
 
 
 @operator(*_UNQUANTIZED)
 def unquantized(builder: Builder, *inputs: Tensor) -> Value:
     _require_unquantized(*inputs)
-    return _each(builder, _UNQUANTIZED[builder.operation.kind], *inputs)
+    return _by_formula(builder, _UNQUANTIZED[builder.operation.kind], *inputs)
 
 
 @operator("FLOOR_MOD")
