@@ -64,6 +64,21 @@ class SymbolicBuilder(GraphBuilder):
             return self._outer.inputs_behind(*needed)
         return [found.name for found in self._inputs if found in needed]
 
+    def as_whole(self, number: Value) -> Value | None:
+        """The integer that a float of one element is known to be: a constant, or a dimension."""
+        if number.data is not None:
+            real = number.data.item()
+            return self.scalar(int(real), I64) if real % 1 == 0 and abs(real) < 2**31 else None
+        for node in reversed(self._nodes):
+            if number in node.outputs and len(node.inputs) == 1 and node.inputs[0].type.size == 1:
+                (source,), op = node.inputs, node.op
+                converted = cast(ops.argument(0, source.dtype), number.dtype)
+                if isinstance(op, ops.View) or op == ops.Elementwise(converted, number.shape):
+                    number = source
+                    if number in self._symbolic:
+                        return number if number.dtype.is_integer else None
+        return None
+
     def dims(self, dims: Sequence[Dim]) -> Value:
         """A vector of these dimensions."""
         return self.tensor_of(np.array([as_index(dim) for dim in dims], object), I64)

@@ -103,6 +103,26 @@ def test_resize(coordinates, method):
     check(single("Resize", x, None, None, [1, 2, 7, 5], **attributes))
 
 
+@pytest.mark.parametrize("scale", [0.6, 1.1, 1.2, 1.6, 2.4])
+@pytest.mark.parametrize(
+    ("coordinates", "rounding"), [("asymmetric", "floor"), ("half_pixel", "round_prefer_ceil")]
+)
+def test_the_rounding_of_a_scale_moves_no_nearest_neighbour(scale, coordinates, rounding):
+    attributes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    check(single("Resize", (33,), None, [scale], **attributes))
+
+
+def test_a_range_of_floats_can_end_at_a_dimension():
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Cast", "shape", "real", to=TensorProto.FLOAT),
+        node("Squeeze", "real", "n"),
+        node("Range", "zero n one", "positions"),
+        node("Add", "x positions", "y"),
+    ]
+    check(model(nodes, {"x": ("n",), "zero": 0.0, "one": 1.0}), n=(1, 4))
+
+
 def test_sizes_built_from_the_shape_leave_only_views():
     nodes = [
         node("Shape", "x", "shape"),

@@ -7,13 +7,10 @@ import math
 import numpy as np
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    cast,
-    ceildiv,
-    maximum,
-)
+from rivloom.expr import cast, ceildiv, greatest, maximum
 from rivloom.expr.dtypes import BOOL, F32, F64
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.registry import Dims, Floats, Ints, known_elements, operator
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
@@ -40,6 +37,8 @@ def constant_(
 
 @operator("ConstantOfShape")
 def constant_of_shape(builder: Builder, shape: Dims, *, value: Value | None = None) -> Value:
+    if any(greatest(extent) < 0 for extent in shape):
+        raise Error(f"the shape {list(shape)} has a negative size")
     fill = builder.scalar(0, F32) if value is None else builder.reshape(value, ())
     return builder.broadcast(fill, shape)
 
@@ -58,12 +57,17 @@ def size(builder: Builder, x: Value) -> Value:
 def range_(
     builder: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
 ) -> Value:
+    dtype = start.dtype
+    if dtype.is_float and (start.data is None or limit.data is None):
+        # PyTorch casts a dimension to a float for `arange(n, dtype=torch.float)`.
+        wholes = [whole for x in (start, limit, delta) if (whole := builder.as_whole(x))]
+        if len(wholes) == 3:
+            return convert(builder, range_(builder, *wholes), dtype)
     (first,) = known_elements(builder, start, "start", symbolic=True)
     (last,) = known_elements(builder, limit, "limit", symbolic=True)
     (step,) = known_elements(builder, delta, "delta", symbolic=False)
     if step == 0:
         raise Error("its delta is zero")
-    dtype = start.dtype
     if dtype.is_float:
         count = max(math.ceil((last - first) / step), 0)
         return builder.generate(lambda at: cast(cast(at, F64) * step + first, dtype), [count])

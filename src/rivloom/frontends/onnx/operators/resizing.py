@@ -9,18 +9,20 @@ from functools import reduce
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rivloom.errors import Error
 from rivloom.expr import (
     Array,
     Dim,
+    DType,
     Expr,
     as_dim,
     cast,
     greatest,
     select,
 )
-from rivloom.expr.dtypes import BOOL
+from rivloom.expr.dtypes import BOOL, F32, F64
 from rivloom.frontends.axes import (
     along,
     fixed,
@@ -229,9 +231,11 @@ def _sample_axis(builder: Builder, x: Value, axis: int, position: Value, method:
     return total_of(builder, "add", terms, [axis])
 
 
-def _positions(extent: int, size: int, scale: float, coordinates: Coordinates) -> Array:
+def _positions(
+    extent: int, size: int, scale: float, coordinates: Coordinates, real: DType = F64
+) -> Array:
     """Where each element of the result lies on the input's axis."""
-    at = np.arange(size, dtype=np.float64)
+    at: NDArray[np.floating] = np.arange(size, dtype=real.numpy)
     match coordinates:
         case "asymmetric":
             return at / scale
@@ -248,8 +252,11 @@ def _positions(extent: int, size: int, scale: float, coordinates: Coordinates) -
 
 def _nearest(builder: Builder, x: Value, stretch: _Stretch, method: _Method) -> Value:
     axis, extent, size = stretch.axis, greatest(x.shape[stretch.axis]), greatest(stretch.size)
-    # Rounding first keeps a tie from falling either way by the last bit of a quotient.
-    positions = _positions(extent, size, stretch.scale, method.coordinates).round(9)
+    # A scale such as 1.6 is stored as an f32, and only an f32 quotient puts 8 / 1.6 back at 5.
+    # Both that and the margin for a tie are as in onnxruntime.
+    positions = _positions(extent, size, stretch.scale, method.coordinates, F32)
+    halves = np.floor(positions) + 0.5
+    positions = np.where(np.abs(positions - halves) < 1e-6, halves, positions)
     indices = _ROUNDINGS[method.rounding](positions).clip(0, extent - 1).astype(np.int32)
     repeats = max(int(stretch.scale), 1)
     # Only align_corners moves an element's position when the axis gets shorter than its greatest.
