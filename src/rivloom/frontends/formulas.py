@@ -51,7 +51,8 @@ def power(x: Expr, y: Expr) -> Expr:
     whole, even = equal(round_to_even(y), y), equal(round_to_even(y * 0.5) * 2, y)
     signed = select(even, size, binary("copysign", size, x))
     result = select(whole, signed, select(x < 0, math.nan, size))
-    return select(equal(y, 0) | equal(x, 1), 1, result)
+    is_one = equal(y, 0) | equal(x, 1) | equal(x, -1) & even  # an infinity counts as even
+    return select(is_one, 1, result)
 
 
 def exponential_unit(x: Expr, alpha: float, exponent: Expr) -> Expr:

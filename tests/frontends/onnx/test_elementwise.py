@@ -116,6 +116,12 @@ def test_pow_with_a_constant_exponent(exponent):
 def test_pow_handles_signs_and_zeros_at_run_time():
     bases, exponents = np.float32([[-2], [-1], [0], [1], [2.5]]), np.float32([-3, 0, 0.5, 2, 3])
     check(single("Pow", (5, 1), (5,)), {"x0": bases, "x1": exponents})
+    check(single("Pow", (5, 1), (2,)), {"x0": bases, "x1": np.float32([np.inf, -np.inf])})
+
+
+def test_reductions_of_large_integers_are_exact():
+    check(single("ReduceMean", Input((3,), np.int32)), {"x0": np.int32([2**30] * 3)})
+    check(single("ReduceL2", Input((2,), np.int64)), {"x0": np.int64([300000001, 400000001])})
 
 
 def test_pow_of_integers_is_exact():

@@ -16,7 +16,7 @@ from rivloom.expr import (
     select,
     unary,
 )
-from rivloom.expr.dtypes import BOOL, F32, I64
+from rivloom.expr.dtypes import BOOL, F32, F64, I64
 from rivloom.frontends.axes import (
     one_each,
     replaced,
@@ -43,6 +43,8 @@ def _divided(builder: Builder, total: Value, count: Dim) -> Value:
 
 
 def mean(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    if x.dtype.is_integer and x.dtype.bits < 64:  # the mean fits even where the sum does not
+        x = convert(builder, x, I64)
     return _divided(builder, _total(builder, x, axes), product(x.shape[axis] for axis in axes))
 
 
@@ -58,7 +60,8 @@ def _total(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 def _real(name: str, x: Expr) -> Expr:
     """A function of reals, which the specification also applies to integers."""
-    return cast(unary(name, x if x.dtype.is_float else cast(x, F32)), x.dtype)
+    real = x.dtype if x.dtype.is_float else F64 if x.dtype.bits == 64 else F32
+    return cast(unary(name, cast(x, real)), x.dtype)
 
 
 def sum_of_magnitudes(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
