@@ -87,10 +87,20 @@ def test_a_tree_costs_in_proportion_to_its_depth():
     assert instructions(10) < 2.5 * instructions(5)
 
 
-def test_a_tree_with_a_cycle_is_refused():
+@pytest.mark.parametrize(
+    ("column", "entries", "message"),
+    [
+        ("nodes_truenodeids", [1], "cycle"),
+        ("nodes_truenodeids", [99], "has no node 99"),
+        ("target_nodeids", [0], "has no leaf 0"),
+        ("nodes_modes", ["BRANCH"], "unknown mode 'BRANCH'"),
+        ("nodes_values", [], "differ in length"),
+    ],
+)
+def test_a_broken_tree_is_refused(column, entries, message):
     trees = forest("target", 1, [3])
-    trees["nodes_truenodeids"][3] = 1
-    with pytest.raises(rivloom.Error, match="cycle"):
+    trees[column][3:4] = entries
+    with pytest.raises(rivloom.Error, match=message):
         imported(classical("TreeEnsembleRegressor", (1, 5), n_targets=1, **trees))
 
 

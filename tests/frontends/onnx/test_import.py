@@ -152,6 +152,8 @@ REFUSALS = {
     "index 3 lies outside": single("Gather", (3,), [0, 3]),
     "negative size": single("Expand", (1,), [-2]),
     "more than the limit": single("Expand", (1,), [2**30, 2**30]),
+    r"shape \[-2\] has a negative size": single("ConstantOfShape", [-2]),
+    "999 is not one of ONNX's element types": single("Cast", (3,), to=999),
     "training mode": single("Dropout", (3,), 0.5, True),
     "string are not supported": single("Cast", (3,), to=TensorProto.STRING),
     "'value_string' is not supported": single("Constant", value_string="text"),

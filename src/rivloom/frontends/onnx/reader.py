@@ -76,6 +76,8 @@ def element_type(code: int | None) -> DType:
     """The type for a `TensorProto.DataType`."""
     if not code:
         raise Error("it has no element type")
+    if code not in list(ir.DataType):
+        raise Error(f"{code} is not one of ONNX's element types")
     declared = ir.DataType(code)
     dtype = _BY_NUMPY_NAME.get(declared.numpy().name)
     if dtype is None:
@@ -99,7 +101,13 @@ def read_tensor(tensor: ir.TensorProtocol) -> Value:
         element_type(tensor.dtype)
         if isinstance(tensor, ir.ExternalTensor):
             _require_external_data(tensor)
-        return constant(tensor.numpy(), tensor.name or "")
+        try:
+            return constant(tensor.numpy(), tensor.name or "")
+        except ValueError as error:
+            shape = list(tensor.shape)
+            raise Error(
+                f"its data does not fit its shape {shape}. Copy or export the model again."
+            ) from error
 
 
 def _require_external_data(tensor: ir.ExternalTensor) -> None:

@@ -164,7 +164,7 @@ def known_elements(
     if elements is None:
         raise RunTimeValueError(
             f"its input {role!r} is computed at run time, but must be known at compile time. "
-            "Export the model with a constant there.",
+            "Export the model with a constant there, or fix the input behind it with --const.",
             builder.inputs_behind(value),
         )
     if elements.size > MOST_SHAPE_VALUES:

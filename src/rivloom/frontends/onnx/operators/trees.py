@@ -122,24 +122,40 @@ def _missing(lists: dict[str, Any], at: int) -> Outcome:
     return Outcome.MISSING if tracks and tracks[at] else Outcome(0)
 
 
+def _require_columns(lists: dict[str, Any], prefix: str, required: str) -> None:
+    """The attributes with one prefix are the columns of a table."""
+    for name in required.split():
+        if f"{prefix}_{name}" not in lists:
+            raise Error(f"attribute '{prefix}_{name}' is missing")
+    lengths = {len(_numbers(lists, name)) for name in lists if name.startswith(f"{prefix}_")}
+    if len(lengths - {0}) > 1:
+        raise Error(f"its attributes '{prefix}_*' differ in length: {sorted(lengths)}")
+
+
 def _listed_forest(lists: dict[str, Any], prefix: str) -> tuple[Forest, list[_Vote]]:
     """The older form: branches and leaves in one list, each known by its tree and its id."""
+    _require_columns(lists, "nodes", "treeids nodeids modes featureids truenodeids falsenodeids")
+    _require_columns(lists, prefix, "treeids nodeids ids")
     keys = list(zip(lists["nodes_treeids"], lists["nodes_nodeids"], strict=True))
     modes, thresholds = lists["nodes_modes"], _numbers(lists, "nodes_values")
     leaves = [at for at, mode in enumerate(modes) if mode == "LEAF"]
     inner = [at for at, mode in enumerate(modes) if mode != "LEAF"]
     numbers = {keys[at]: number for number, at in enumerate(leaves + inner)}
+    if unknown := set(modes) - {"LEAF", *_TESTS}:
+        raise Error(f"attribute 'nodes_modes' has the unknown mode {min(unknown)!r}")
+
+    def number_of(tree: int, node: int, below: int = len(keys)) -> int:
+        if numbers.get((tree, node), below) >= below:
+            raise Error(f"tree {tree} has no {'node' if below == len(keys) else 'leaf'} {node}")
+        return numbers[tree, node]
+
     branches = [
         Branch(
-            *(
-                lists["nodes_featureids"][at],
-                thresholds[at],
-                _TESTS[modes[at]] | _missing(lists, at),
-            ),
-            *(
-                numbers[keys[at][0], lists[f"nodes_{side}nodeids"][at]]
-                for side in ("true", "false")
-            ),
+            lists["nodes_featureids"][at],
+            thresholds[at],
+            _TESTS[modes[at]] | _missing(lists, at),
+            number_of(keys[at][0], lists["nodes_truenodeids"][at]),
+            number_of(keys[at][0], lists["nodes_falsenodeids"][at]),
         )
         for at in inner
     ]
@@ -150,7 +166,7 @@ def _listed_forest(lists: dict[str, Any], prefix: str) -> tuple[Forest, list[_Vo
             roots.setdefault(key[0], numbers[key])
     columns = [lists[f"{prefix}_{name}"] for name in ("treeids", "nodeids", "ids")]
     listed = zip(*columns, _numbers(lists, f"{prefix}_weights"), strict=True)
-    votes = [_Vote(numbers[tree, node], target, weight) for tree, node, target, weight in listed]
+    votes = [_Vote(number_of(tree, node, len(leaves)), *vote) for tree, node, *vote in listed]
     return Forest(len(leaves), branches, list(roots.values())), votes
 
 
