@@ -52,15 +52,17 @@ def test_a_scatter_out_of_range_gives_an_error_code(index, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_table_with_an_entry_for_every_byte_needs_no_check(target):
-    table, indices = np.arange(256, dtype=np.uint8) * 7, np.arange(300).astype(np.int8)
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_table_with_an_entry_for_every_byte_needs_no_check(dtype, target):
+    table, indices = np.arange(256, dtype=np.uint8) * 7, np.arange(300).astype(dtype)
     program = assert_gives(table[indices], applying(ops.Gather(0)), table, indices, target=target)
     assert not {"blt", "bge", "slt", "slti"} & set(program.report["mnemonics"])
 
 
-def test_a_table_that_one_byte_overshoots_is_checked():
+@pytest.mark.parametrize("index", [np.int8(127), np.uint8(255)])
+def test_a_table_that_one_byte_overshoots_is_checked(index):
     with pytest.raises(CheckError, match="MODEL_ERR_INDEX"):
-        assert_gives(None, applying(ops.Gather(0)), weights(127), np.int8([127]))
+        assert_gives(None, applying(ops.Gather(0)), weights(int(index)), np.array([index]))
 
 
 def test_a_scatter_into_a_fresh_tensor_copies_nothing():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import inf
 
 from rivloom.expr import Dim, DType, Expr, as_dim, const, least, product, substitute, var
-from rivloom.expr.dtypes import BOOL, I32
+from rivloom.expr.dtypes import BOOL, I32, U8
 from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value, axes_of
 
 
@@ -91,7 +91,8 @@ class Gather(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         data, indices = inputs
-        _require(indices.dtype.is_signed, "indices must be signed integers", indices)
+        fits = indices.dtype.is_signed or indices.dtype is U8
+        _require(fits, "indices must be signed integers or bytes", indices)
         shape = data.shape[: self.axis] + indices.shape + data.shape[self.axis + 1 :]
         return (TensorType(data.dtype, shape),)
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rivloom.expr import Array, DType, Expr, cast, minimum, select
-from rivloom.expr.dtypes import I8, I16, I32
+from rivloom.expr.dtypes import I16, I32
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
 from rivloom.graph.ir import Value
@@ -39,8 +39,7 @@ def every_byte(dtype: DType) -> Value:
 def entries_at(builder: GraphBuilder, results: Value, x: Value) -> Value:
     """What an 8-bit tensor selects from `results`, which are in the order of `every_byte`."""
     # A negative index counts from the end, which is where its byte's entry is.
-    positions = x if x.dtype is I8 else builder.elementwise(lambda a: cast(a, I8), x)
-    return builder.apply(ops.Gather(0), results, positions)
+    return builder.apply(ops.Gather(0), results, x)
 
 
 def chords(curve: Curve, scale: np.floating[Any], zero_point: int, result_scale: float) -> Array:
