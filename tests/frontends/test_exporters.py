@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import rivloom
+from rivloom.frontends import extras
 from rivloom.frontends.exporters import export
 from support import onnx_models as om
 
@@ -104,7 +105,7 @@ def test_an_export_that_departs_from_its_framework_is_refused():
 def test_a_missing_extra_is_named_with_its_install_command(name, extra, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name.replace("/", "")).touch()
-    monkeypatch.setattr(export, "find_spec", lambda module: None)
+    monkeypatch.setattr(extras, "find_spec", lambda module: None)
     with pytest.raises(rivloom.Error, match=rf'pip install "\.\[{extra}\]" in a checkout'):
         rivloom.compile(name)
 

@@ -112,5 +112,5 @@ def test_the_header_and_the_report_give_scales_and_zero_points(program, tmp_path
 
 def test_verifying_without_litert_names_the_extra(program, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
-    with pytest.raises(rivloom.Error, match=r"pip install 'rivloom\[tflite\]'"):
+    with pytest.raises(rivloom.Error, match=r'pip install "\.\[tflite\]"'):
         program.verify()

@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,15 +34,6 @@ class Export:
     origin: str | None
     """An absolute path or `hf:ORG/NAME`; None for a model in memory."""
     notices: tuple[str, ...] = ()
-
-
-def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    if missing := [module for module in modules if find_spec(module) is None]:
-        raise Error(
-            f"{purpose} needs {' and '.join(missing)}. Install the extra: "
-            f'pip install ".[{extra}]" in a checkout of Rivloom, or "rivloom[{extra}]" from an '
-            "index that has it."
-        )
 
 
 def require_size(where: str, weight_bytes: int) -> None:

@@ -14,8 +14,9 @@ import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from rivloom.errors import Error, suggestion
-from rivloom.frontends.exporters.export import Export, foreign_code, require_extra, require_size
+from rivloom.frontends.exporters.export import Export, foreign_code, require_size
 from rivloom.frontends.exporters.pretrained import export_timm, export_transformer
+from rivloom.frontends.extras import require_extra
 from rivloom.progress import task
 
 PREFIX = "hf:"

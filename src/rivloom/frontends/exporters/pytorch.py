@@ -16,9 +16,9 @@ from rivloom.frontends.exporters.export import (
     Export,
     check_export,
     foreign_code,
-    require_extra,
     require_size,
 )
+from rivloom.frontends.extras import require_extra
 from rivloom.options import Bindings, Range
 from rivloom.progress import task
 

@@ -16,7 +16,8 @@ import numpy as np
 import onnx
 
 from rivloom.errors import Error
-from rivloom.frontends.exporters.export import Export, check_export, require_extra
+from rivloom.frontends.exporters.export import Export, check_export
+from rivloom.frontends.extras import require_extra
 
 _CONVERTER = Path(__file__).with_name("tensorflow_converter.py")
 _ENVIRONMENT = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"}

@@ -11,6 +11,7 @@ import numpy as np
 
 from rivloom.errors import Error
 from rivloom.expr import Array
+from rivloom.frontends.extras import how_to_install
 from rivloom.frontends.tflite.builder import PLANAR, ROWS, unique_names
 
 
@@ -21,9 +22,7 @@ def run_litert(
     try:
         from ai_edge_litert import interpreter as litert
     except ImportError:
-        raise Error(
-            "verifying a TFLite model needs LiteRT: pip install 'rivloom[tflite]'"
-        ) from None
+        raise Error(f"verifying a TFLite model needs LiteRT. {how_to_install('tflite')}") from None
     try:
         with warnings.catch_warnings(action="ignore"):
             interpreter = litert.Interpreter(
