@@ -198,6 +198,16 @@ def test_a_tensor_of_an_unsupported_type_hides_no_other_obstacle(saved):
     ]
 
 
+def test_a_missing_input_and_options_of_another_operator_are_named(saved):
+    x, y, z = floats(4), floats(4), floats(4)
+    operations = [("SOFTMAX", [None], [y], options("Softmax")), ("SOFTMAX", [x], [z], ADD)]
+    found = survey_tflite(saved(Graph([x], operations, [y, z])), Bindings()).obstacles
+    assert [each.problem for each in found] == [
+        "SOFTMAX: an input that it needs is missing",
+        "SOFTMAX: it has another operator's options: AddOptions",
+    ]
+
+
 def test_a_constant_that_does_not_fit_its_shape_is_named(saved):
     short, y = Tensor((4,), data=np.float32([1, 2, 3])), floats(4)
     with pytest.raises(Error, match=r"data of tensor 't0' does not fit its shape \[4\]"):

@@ -177,7 +177,9 @@ class Builder(SymbolicBuilder):
         """What the file declares of the operation's first output."""
         return self.operation.outputs[0]
 
-    def read(self, tensor: Tensor) -> Value:
+    def read(self, tensor: Tensor | None) -> Value:
+        if tensor is None:
+            raise Error("an input that it needs is missing")
         if tensor not in self.scope:
             tensor.require_support()
             data = np.empty(tensor.shape, tensor.dtype.numpy) if 0 in tensor.shape else tensor.data

@@ -119,6 +119,10 @@ def refusing(where: str) -> Iterator[None]:
             yield
         except struct.error as error:
             raise Error(_DAMAGED) from error
+        except AttributeError as error:
+            if (table := type(error.obj).__name__).endswith("Options"):
+                raise Error(f"it has another operator's options: {table}") from error
+            raise
 
 
 @cache
