@@ -79,6 +79,8 @@ _SCALABLE = (
     "--iree-llvmcpu-vscale-range=4,4",
     "--iree-experimental-vscale-value=4",
 )
+_ALL_MICRO_KERNELS = "--iree-llvmcpu-enable-ukernels=all"
+_ONE_WORKGROUP = "--iree-llvmcpu-disable-distribution"
 _CHANNELS_LAST = (
     "--iree-preprocessing-pass-pipeline="
     "builtin.module(iree-preprocessing-convert-conv-to-channels-last)"
@@ -95,6 +97,8 @@ IREE = Peer(
         Variant("channels-last", (*_TILED, *_UNROLL, *_SCALABLE, _CHANNELS_LAST), _convolves),
         Variant("direct", (*_O3, _TILING, *_UNROLL, *_SCALABLE, _CHANNELS_LAST), _is_convolution),
         Variant("untiled", _O3, _is_small),
+        Variant("micro-kernels", (*_TILED, _ALL_MICRO_KERNELS), lambda at: not _convolves(at)),
+        Variant("undistributed", (*_TILED, *_UNROLL, *_SCALABLE, _ONE_WORKGROUP), _convolves),
     ),
 )
 TVM = Peer(
