@@ -31,6 +31,7 @@ _SOURCES = Path(__file__).with_name("freestanding")
 C_COMPILER = (
     *("clang-22", "--target=riscv64-linux-gnu", f"-mcpu={CPU}", "-mrvv-vector-bits=zvl"),
     "-march=rv64gcv_zba_zbb_zicbop_zfh_zvfh_zvl256b",
+    "-fno-asynchronous-unwind-tables",  # their 32-bit fields do not reach the target's addresses
     *("-mcmodel=medany", "-fno-pic", "--sysroot=/usr/riscv64-linux-gnu", f"-I{_SOURCES}"),
 )
 _RA, _SP, _TP = (REGISTER_NUMBERS[name][1] for name in ("ra", "sp", "tp"))

@@ -81,6 +81,19 @@ _SCALABLE = (
 )
 _ALL_MICRO_KERNELS = "--iree-llvmcpu-enable-ukernels=all"
 _ONE_WORKGROUP = "--iree-llvmcpu-disable-distribution"
+# Otherwise IREE folds attention's reshapes into its products, and then cannot compile those.
+_WHOLE_MATMULS = (
+    _ALL_MICRO_KERNELS,
+    "--iree-opt-generalize-matmul=false",
+    "--iree-opt-aggressively-propagate-transposes=false",
+    "--iree-global-opt-propagate-transposes=false",
+)
+# Otherwise a pointwise convolution that feeds a padded one gets no data tiling.
+_EARLY_IM2COL = (
+    _ALL_MICRO_KERNELS,
+    "--iree-preprocessing-pass-pipeline="
+    "builtin.module(util.func(iree-global-opt-convert-conv-to-im2col))",
+)
 _CHANNELS_LAST = (
     "--iree-preprocessing-pass-pipeline="
     "builtin.module(iree-preprocessing-convert-conv-to-channels-last)"
@@ -91,6 +104,8 @@ IREE = Peer(
     "IREE 3.14",
     ("iree-base-compiler[onnx]==3.14.0", *_ONNX),
     (
+        Variant("early-scalable", (*_TILED, *_EARLY_IM2COL, *_UNROLL, *_SCALABLE), _convolves),
+        Variant("early", (*_TILED, *_EARLY_IM2COL), _convolves),
         Variant("scalable", (*_TILED, *_UNROLL, *_SCALABLE)),
         Variant("tiled", _TILED),
         Variant("unrolled", (*_TILED, *_UNROLL), _convolves),
@@ -98,7 +113,8 @@ IREE = Peer(
         Variant("direct", (*_O3, _TILING, *_UNROLL, *_SCALABLE, _CHANNELS_LAST), _is_convolution),
         Variant("untiled", _O3, _is_small),
         Variant("micro-kernels", (*_TILED, _ALL_MICRO_KERNELS), lambda at: not _convolves(at)),
-        Variant("undistributed", (*_TILED, *_UNROLL, *_SCALABLE, _ONE_WORKGROUP), _convolves),
+        Variant("undistributed", (*_TILED, *_UNROLL, *_SCALABLE, _ONE_WORKGROUP), _is_convolution),
+        Variant("whole-matmuls", (*_TILED, *_WHOLE_MATMULS), lambda at: at.kind == "transformer"),
     ),
 )
 TVM = Peer(
