@@ -227,6 +227,11 @@ class Conv(Op):
     groups: int
     accumulator: DType
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a matrix product at each position, or at every so many."""
+        return self.groups == 1 and all(w == Window(stride=w.stride) for w in self.windows)
+
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, weights = inputs
         spatial = _slide(self.windows, x)

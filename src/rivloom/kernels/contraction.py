@@ -11,11 +11,26 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rivloom.expr import Array, Dim, DType, Expr, as_dim, greatest, product, substitute, var, walk
+from rivloom.expr import (
+    Array,
+    Dim,
+    DType,
+    Expr,
+    as_dim,
+    as_index,
+    greatest,
+    linear_in,
+    loads_in,
+    product,
+    substitute,
+    var,
+    walk,
+)
 from rivloom.expr.dtypes import INDEX
 from rivloom.graph import ops
 from rivloom.graph.interpreter import FOLD_LIMIT, apply_view
 from rivloom.graph.ir import Shape, axes_of
+from rivloom.graph.views import unflatten
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.nest import Axis, new_axis
 from rivloom.kernels.sliding import Slide
@@ -73,6 +88,8 @@ def contraction_of(builder: KernelBuilder) -> Contraction | None:
     match op.anchor:
         case ops.MatMul():
             found = _from_matmul(builder)
+        case ops.Conv() if op.anchor.is_pointwise and _has_channels_apart(builder):
+            found = _from_positions(builder, op.anchor)
         case ops.Conv() | ops.Pool():
             found = _from_windows(builder, op.anchor)
         case _:
@@ -90,16 +107,16 @@ def _build(
     axes: tuple[tuple[Axis, ...], tuple[Slide, ...], Axis, Axis],
     indices: Sequence[Sequence[Dim]],
     combine: str = "add",
+    swapped: bool = False,
 ) -> Contraction:
-    """`indices` has the subscripts of the result, and then those of each operand."""
+    """`indices` has the subscripts of the result, and then those of the left and right operands."""
     op, (groups, slides, depth, columns) = builder.problem.op, axes
-    left, *right = (
-        builder.in_memory(f).at(i) for f, i in zip(op.operands, indices[1:], strict=True)
-    )
+    formulas = op.operands[::-1] if swapped else op.operands
+    left, *right = (builder.in_memory(f).at(i) for f, i in zip(formulas, indices[1:], strict=True))
     weights = None
     if right:
         taps = [Axis(slide.tap, slide.window.size) for slide in slides]
-        weights = _weights(builder, op.operands[1].at(indices[2]), [*groups, *taps, depth, columns])
+        weights = _weights(builder, formulas[1].at(indices[2]), [*groups, *taps, depth, columns])
     place, epilogue = builder.output.at(indices[0]), builder.in_memory(op.epilogue).at(indices[0])
     assert op.anchor is not None
     (result,) = op.anchor.infer(*(operand.type for operand in op.operands))
@@ -160,6 +177,43 @@ def _from_windows(builder: KernelBuilder, anchor: ops.Conv | ops.Pool) -> Contra
     if isinstance(anchor, ops.Pool):
         return _build(builder, axes, indices, anchor.combine)
     return _build(builder, axes, [*indices, (output, depth.variable, *taps)])
+
+
+def _has_channels_apart(builder: KernelBuilder) -> bool:
+    """Whether a convolution's input and result both have neighbouring positions side by side."""
+
+    def step(formula: ops.Formula) -> Dim | None:
+        linear = linear_in(loads_in(formula.element)[0].args[0], axes_of(formula.shape)[-1])
+        return linear and as_dim(linear[0])
+
+    x = builder.in_memory(builder.problem.op.operands[0])
+    has_both = min(greatest(x.shape[1]), greatest(builder.output.shape[-1])) > 1
+    return has_both and x.element.op == "load" and step(x) == step(builder.output) == 1
+
+
+def _from_positions(builder: KernelBuilder, anchor: ops.Conv) -> Contraction:
+    """The weights times the input: filters are the rows, and positions the columns."""
+    x, (batch, filters, *spatial) = builder.problem.op.operands[0], builder.output.shape
+    depth, rows = new_axis("k", x.shape[1]), _slide(0, filters, filters)
+
+    def across(joined: int) -> Contraction:
+        sizes = batch, *spatial[:-joined]
+        groups = tuple(new_axis(f"group{number}", size) for number, size in enumerate(sizes))
+        columns = new_axis("column", product(spatial[-joined:]))
+        image, *lines = (group.variable for group in groups)
+        at = *lines, *unflatten(columns.variable, tuple(spatial[-joined:]))
+        read = (window.position(each, 0) for window, each in zip(anchor.windows, at, strict=True))
+        weight = rows.variable, depth.variable, *[as_index(0)] * len(at)
+        indices = (image, rows.variable, *at), weight, (image, depth.variable, *read)
+        return _build(builder, (groups, (rows,), depth, columns), indices, swapped=True)
+
+    def is_affine(form: Contraction) -> bool:
+        accesses = loads_in(
+            form.place, form.epilogue, form.left if form.right is None else form.right
+        )
+        return all(linear_in(each.args[0], form.columns.variable) for each in accesses)
+
+    return next(filter(is_affine, map(across, range(len(spatial), 1, -1))), None) or across(1)
 
 
 def _substituted(contraction: Contraction, values: Mapping[Expr, Expr | int]) -> Contraction:

@@ -40,9 +40,6 @@ from rivloom.kernels.row_copies import RowCopies, with_copied_rows
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import Epilogue, is_tileable, panel_count, panel_length, tap_loops
 
-_TILES_WORTH_PACKING = 3
-"""A right operand that is not constant is copied to a panel if this many tiles will read it."""
-
 
 def gemm_kernel(problem: Problem, selector: Selector) -> Solution | None:
     builder = KernelBuilder(problem, selector)
@@ -158,11 +155,9 @@ class _Gemm:
         if contraction.weights is not None:
             index = (*(point[group.variable] for group in contraction.groups), panel, block)
             return panels.packed_block(builder, contraction, schedule, index)
-        in_place = panels.block_in_place(contraction, schedule, point, block)
-        has_room = builder.target.caches and not builder.problem.frugal
-        if self._tiles_in_block < _TILES_WORTH_PACKING or not has_room:
-            return in_place
-        return panels.copied_block(builder, contraction, schedule, in_place, self._depth_of(block))
+        if not panels.is_worth_copying(builder, contraction, schedule, self._tiles_in_block):
+            return panels.block_in_place(contraction, schedule, point)
+        return panels.copied_block(builder, contraction, schedule, point, self._depth_of(block))
 
     def _resting(self, slot: Dim, row: Dim) -> Expr:
         """Where a row of a tile's sums waits between blocks."""

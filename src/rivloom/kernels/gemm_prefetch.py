@@ -7,18 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil, prod
 
-from rivloom.expr import LANE, Dim, Expr, substitute
+from rivloom.expr import LANE, Dim, Expr, as_dim, greatest, substitute
 from rivloom.expr.index import dot
 from rivloom.graph.views import strides_of
 from rivloom.kernels.gemm_schedule import GemmSchedule
 from rivloom.kernels.gemm_steps import Steps
 from rivloom.kernels.panels import block_shape
-from rivloom.kernels.prefetch import line_bytes, prefetch, prefetch_each, prefetch_share
+from rivloom.kernels.prefetch import (
+    LINES_AHEAD,
+    line_bytes,
+    prefetch,
+    prefetch_each,
+    prefetch_share,
+)
 
 _TILES_THAT_HIDE_A_MISS = 100
 """Where this many tiles read a block of weights, it matters little that the first must wait."""
-_LINES_AHEAD = 16
-"""How far a lone tile, which reads its weights once, prefetches them."""
 
 
 @dataclass(frozen=True)
@@ -43,28 +47,54 @@ class TilePrefetch:
         trip, trips = dot([*taps, k], strides_of(counts)), prod(counts)
         prefetch_share(builder, self.epilogue_inputs, steps.run.rows, lanes, (trip, trips))
         if self.tiles > 1:
-            self._inputs(k * self.schedule.unroll)
+            self._inputs(k, counts[-1])
         if self.tiles > 1 and self.next_sums is not None:
             share = ceil(steps.run.rows * lanes / trips)
             prefetch(builder, substitute(self.next_sums, {LANE: trip * share + LANE}), share)
+        if source := steps.weights.source:
+            among_all = self.slot * trips + trip, self.tiles * trips
+            prefetch_share(builder, source, depth, lanes, among_all)
         if (following := steps.weights.following) and self.tiles < _TILES_THAT_HIDE_A_MISS:
             share = ceil(prod(shape) / (self.tiles * trips))
             start = (self.slot * trips + trip) * share
-            if self.tiles == 1:
-                ahead = _LINES_AHEAD * line_bytes(builder) * 8 // following(0).dtype.bits
+            if self.tiles == 1:  # it reads the weights once, as a stream
+                ahead = LINES_AHEAD * line_bytes(builder) * 8 // following(0).dtype.bits
                 start += share + ahead - prod(shape)
             prefetch(builder, following(start + LANE), share)
 
-    def _inputs(self, k: Expr) -> None:
-        """Those that the next tile reads and this one does not."""
+    def _distance_to_next(self) -> int:
+        """Of the next tile's input. After a line's last tile, it lies in a later line."""
+        contraction, run = self.steps.contraction, self.steps.run
+        width, start = contraction.width, as_dim(run.first_output)
+        if contraction.lines and isinstance(start, int) and start + run.rows == width.outputs:
+            lines = contraction.lines[-1].window.stride
+            return lines * greatest(width.inputs) - start * width.window.stride
+        return run.rows * width.window.stride
+
+    def _inputs(self, trip: Expr, trips: int) -> None:
+        """Those that the next tile reads at these taps of the lines, and this one does not."""
         steps, builder, rows = self.steps, self.steps.lanes.builder, self.steps.run.rows
-        window = steps.contraction.width.window
-        row_end = steps.scalar(self.schedule.depth_block, 0)
-        if window.size == 1 and row_end is steps.scalar(0, window.stride):  # they lie in one piece
-            following = steps.scalar(k * rows + LANE, rows * window.stride)
-            prefetch(builder, following, rows * self.schedule.unroll)
-            return
+        window, unroll = steps.contraction.width.window, self.schedule.unroll
+        depth, k = self.schedule.depth_block, trip * unroll
+        if window.size == 1 and steps.scalar(depth, 0) is steps.scalar(0, window.stride):
+            following = steps.scalar(k * rows + LANE, rows * window.stride)  # one piece of memory
+            return prefetch(builder, following, rows * unroll)
         taps = range(0, window.span, window.dilation)
-        soon = {row * window.stride + tap for row in range(rows, 2 * rows) for tap in taps}
+        first = self._distance_to_next()
+        soon = {
+            first + row * window.stride + tap for row in range(self.schedule.rows) for tap in taps
+        }
         new = sorted(soon.difference(*steps.run.reads))
-        prefetch_each(builder, [steps.scalar(k, distance) for distance in new])
+        if (
+            new
+            and new[-1] - new[0] < len(new)
+            and 1 < trips <= 2 * len(new)
+            and not steps.has_depth_apart
+        ):
+            # Each iteration takes a few positions whole, so that their misses do not come at once.
+            def whole(position: Expr) -> list[Expr]:
+                return [steps.scalar(LANE, position + new[0])]
+
+            return prefetch_share(builder, whole, len(new), depth, (trip, trips))
+        depths = range(unroll) if steps.has_depth_apart else [0]
+        return prefetch_each(builder, [steps.scalar(k + at, each) for at in depths for each in new])

@@ -16,8 +16,8 @@ from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add
 
 _VECTOR_STEPS, _SCALAR_STEPS = 4, 16
 """For each iteration: pipelined steps on vectors, or else multiply-adds for each row."""
-_MOST_ROWS = 14
-"""Each row needs float registers for its operands, and often a pointer."""
+_MOST_ROWS = {True: 8, False: 14}
+"""With vectors and without. More would save few loads, and need more pointers and cache sets."""
 _CACHE_SHARE = 0.6
 """How much of a cache the block that should stay in it may fill."""
 _PRICE_OF_A_RUN = 0.01
@@ -98,7 +98,8 @@ class _Model:
 
     def schedules(self) -> Iterator[GemmSchedule]:
         unroll = self._unroll()
-        most = min(self._groups - 1, _MOST_ROWS, greatest(self._contraction.width.outputs))
+        outputs = greatest(self._contraction.width.outputs)
+        most = min(self._groups - 1, _MOST_ROWS[self._in_vectors], outputs)
         for rows in range(most, (most - 1) // 2, -1):
             if len(tile_runs(self._contraction.width, rows)) <= MAX_RUNS:
                 for depth_block in self._depth_blocks(unroll):
@@ -152,7 +153,7 @@ class _Model:
         issue = instructions / self._builder.target.core.issue_width
         step = max(run.rows * arithmetic.occupancy, load.occupancy, arithmetic.latency, issue)
         # Results are written in order, so stepping a pointer waits for the arithmetic before it.
-        step += max(0, arithmetic.latency - 1 - arithmetic.occupancy)
+        step += max(0, arithmetic.latency - 1 - arithmetic.occupancy) * (1 + run.rows / 5)
         if self._groups - run.rows < 2:  # no register to load the next weights into meanwhile
             step += max(0, load.latency - arithmetic.occupancy)
         steps = contraction.taps * self._depth

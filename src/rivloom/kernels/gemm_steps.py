@@ -33,16 +33,18 @@ class Steps:
         """`prefetch` is called in each iteration, with its number."""
         builder = self.lanes.builder
         carried = self._carried(unroll) if least(depth) >= unroll < greatest(depth) else {}
+        stops_short = bool(carried) and not self.weights.may_read_ahead
+        iterations = (depth - int(stops_short)) // unroll
         for (tap, distance), variable in carried.items():
             builder.assign(variable, self._operand(0, tap, distance))
-        with builder.loop("k", depth // unroll) as k:
+        with builder.loop("k", iterations) as k:
+            prefetch(k)
             for step in range(unroll):
                 self._step(k * unroll + step, {} if step else carried)
             for (tap, distance), variable in carried.items():
                 builder.assign(variable, self._operand((k + 1) * unroll, tap, distance))
-            prefetch(k)
-        if as_dim(self.contraction.depth.stop % unroll) != 0:
-            with builder.loop("k", depth, depth // unroll * unroll) as k:
+        if stops_short or as_dim(self.contraction.depth.stop % unroll) != 0:
+            with builder.loop("k", depth, iterations * unroll) as k:
                 self._step(k, {})
 
     def scalar(self, k: Dim, distance: Dim) -> Expr:
@@ -83,24 +85,23 @@ class Steps:
         lanes, spare = self.lanes, self.lanes.capacity - len(self.totals)
         # With two registers for them, the weights must alternate an even number of times.
         has_room = spare > 2 or (spare == 2 and unroll * len(self._taps) % 2 == 0)
-        if not (lanes.in_vectors and has_room and self.weights.may_read_ahead and self._taps):
-            return {}
-        if self.run.is_checked:
+        if not (lanes.in_vectors and has_room and self._taps) or self.run.is_checked:
             return {}
         tap, reads = next(iter(self._taps.items()))
         dtype = factor_type(self.contraction, in_vectors=True)
         carried = {(tap, None): lanes.builder.mutable("w", dtype, vector=True)}
-        early = [each for each in reads if each is not None][:-1] if self._rows_ascend() else []
+        early = [] if self.has_depth_apart else [each for each in reads if each is not None][:-1]
         return carried | {(tap, each): lanes.builder.mutable("x", dtype) for each in early[:2]}
 
-    def _rows_ascend(self) -> bool:
-        """Whether one element past the end of a row lies no further than the next row's last."""
+    @cached_property
+    def has_depth_apart(self) -> bool:
+        """Unless it has, one element past the end of a row lies no further than the next's last."""
         first, *others = loads_in(self.left)
         variables = self.contraction.depth.variable, self.contraction.width.variable
         along, across = (linear_in(first.args[0], variable) for variable in variables)
         if others or along is None or across is None:
-            return False
-        return least(along[0]) >= 0 and greatest(along[0]) <= least(across[0])
+            return True
+        return least(along[0]) < 0 or greatest(along[0]) > least(across[0])
 
     def _step(self, k: Expr, carried: dict[tuple[int, int | None], Expr]) -> None:
         """One element of the depth, for every row and every tap of the width."""

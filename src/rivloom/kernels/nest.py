@@ -35,8 +35,11 @@ from rivloom.expr.dtypes import INDEX
 from rivloom.graph.ir import axes_of
 from rivloom.graph.ops import Formula, anchor_result, identity_of
 from rivloom.kernels.kernel import KernelBuilder, unit_axes_present
+from rivloom.kernels.prefetch import Stride, line_bytes, prefetch_ahead
 from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed, widest_bits
 
+_MISSING = 0.2
+"""The share of such lines that are taken to have left the first cache before their next use."""
 _LOOP_CYCLES = 6
 """Roughly what an iteration costs besides its own work: stepping pointers, and exposed latency."""
 
@@ -122,6 +125,8 @@ def emit_nest(builder: KernelBuilder, nest: Nest) -> str:
     hopeless = min(estimates.values()) == inf
     schedule = schedules[:2][-1] if hopeless else min(schedules, key=estimates.__getitem__)
     with _open(builder, nest.axes, schedule) as point:
+        if nest.term is None:
+            _prefetch(builder, nest.value, nest.axes, point, schedule)
         nest = nest.substituted(point)
         value = nest.value
         if nest.term is not None:
@@ -133,6 +138,19 @@ def emit_nest(builder: KernelBuilder, nest: Nest) -> str:
         else:
             builder.assign(nest.place, value)
     return f"{schedule.lanes} lanes" if schedule.lanes else "scalar"
+
+
+def _prefetch(
+    builder: KernelBuilder,
+    value: Expr,
+    axes: Sequence[Axis],
+    point: Mapping[Expr, Expr],
+    schedule: Schedule,
+) -> None:
+    if axes and schedule.lanes and line_bytes(builder):
+        steps = (schedule.lanes if axis.variable is schedule.axis else 1 for axis in axes)
+        loops = [Stride(a.variable, s, ceil(a.size / s)) for a, s in zip(axes, steps, strict=True)]
+        prefetch_ahead(builder, value, point, loops, schedule.lanes)
 
 
 def _in_first_lane(element: Expr) -> Expr:
@@ -236,7 +254,7 @@ def _vector_schedules(builder: KernelBuilder, nest: Nest) -> Iterator[Schedule]:
 
 
 def _estimate(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> float:
-    """Cycles, as if every access hit in the first cache."""
+    """Cycles, leaving out the misses that every schedule would have."""
     selector, lanes = builder.selector, schedule.lanes
 
     def iterations(axes: tuple[Axis, ...]) -> int:
@@ -248,6 +266,7 @@ def _estimate(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> float:
     if nest.term is not None:
         total = (vector_var if lanes else var)("total", nest.term.dtype)
         step = selector.cost(nest.step(total), lanes) + _LOOP_CYCLES
+        step += _scattering(builder, lanes, nest.term)
         cycles += max(iterations(nest.reduced), 1) * step
         if any(axis.variable is schedule.axis for axis in nest.reduced):
             initial = var("total", total.dtype)
@@ -255,9 +274,20 @@ def _estimate(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> float:
         else:
             value = substitute(value, {anchor_result(total.dtype): total})
     place = nest.place
+    cycles += _scattering(builder, lanes, value, place, place)  # a store may have to fetch first
     if single := _lanes_for_scalar(builder, place, value):
         place, lanes = _in_first_lane(place), single
     return max(count, 1) * (cycles + selector.cost(value, lanes if place.varying else 0, place))
+
+
+def _scattering(builder: KernelBuilder, lanes: int, *values: Expr) -> float:
+    """What strided accesses lose by using only a part of each cache line that they touch."""
+    caches, cycles = builder.target.caches, 0.0
+    for access in (each for value in values for each in loads_in(value) if len(caches) > 1):
+        size, linear = access.dtype.bits / 8, linear_in(access.args[0], LANE)
+        apart = min(abs(greatest(linear[0])) * size if linear else inf, caches[0].line or 0)
+        cycles += lanes * max(apart - size, 0) / caches[1].bandwidth * _MISSING
+    return cycles
 
 
 @contextmanager
@@ -287,6 +317,7 @@ def _emit_reduction(builder: KernelBuilder, nest: Nest, schedule: Schedule) -> E
         if across_lanes:
             _reduce_across_lanes(builder, inner, total, schedule.lanes)
         else:
+            _prefetch(builder, nest.term, nest.reduced, point, schedule)
             builder.assign(total, inner.step(total))
     return total
 

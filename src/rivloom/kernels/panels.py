@@ -10,15 +10,32 @@ from math import prod
 
 import numpy as np
 
-from rivloom.expr import LANE, Array, Dim, Expr, as_index, ceildiv, product, substitute
+from rivloom.expr import (
+    LANE,
+    Array,
+    Dim,
+    Expr,
+    as_dim,
+    as_index,
+    ceildiv,
+    greatest,
+    linear_in,
+    loads_in,
+    product,
+    substitute,
+)
 from rivloom.expr.index import dot
 from rivloom.graph.ir import Shape
 from rivloom.graph.views import strides_of
 from rivloom.kernels.contraction import Contraction, Point, Weights
 from rivloom.kernels.gemm_schedule import GemmSchedule
 from rivloom.kernels.kernel import KernelBuilder, Packed
+from rivloom.kernels.prefetch import line_bytes, most_in_one_set, prefetch
 from rivloom.kernels.tiles import panel_count
 from rivloom.loops.ir import Buffer
+
+_FEW_TILES, _MANY_TILES = 3, 24
+_VECTORS_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,8 @@ class Block:
     """Whether the step after the last can be read too."""
     following: Callable[[Dim], Expr] | None = None
     """An element of the block that is needed next, if that lies in one piece."""
+    source: Callable[[Expr], list[Expr]] | None = None
+    """Otherwise: its vector at some depth, where that lies in the operand."""
 
 
 def block_shape(contraction: Contraction, schedule: GemmSchedule) -> tuple[int, ...]:
@@ -38,17 +57,44 @@ def block_shape(contraction: Contraction, schedule: GemmSchedule) -> tuple[int, 
     return *line_taps, schedule.depth_block, contraction.width.window.size, schedule.lanes
 
 
-def block_in_place(
-    contraction: Contraction, schedule: GemmSchedule, point: Point, block: Expr
-) -> Block:
+def block_in_place(contraction: Contraction, schedule: GemmSchedule, point: Point) -> Block:
     column, depth = contraction.columns.variable, contraction.depth.variable
 
-    def vector(taps: Point, k: Dim, tap: Dim) -> Expr:
+    def vector(start: Point, taps: Point, k: Dim, tap: Dim) -> Expr:
         assert contraction.right is not None
-        where = {column: point[column] + LANE, depth: block * schedule.depth_block + k}
-        return substitute(contraction.right, {**point, **taps, **where, contraction.width.tap: tap})
+        where = {column: start[column] + LANE, depth: start[depth] + k, contraction.width.tap: tap}
+        return substitute(contraction.right, {**start, **taps, **where})
 
-    return Block(vector)
+    def source(k: Expr) -> list[Expr]:
+        return [vector(_next_block(contraction, schedule, point), {}, k, 0)]
+
+    return Block(partial(vector, point), source=source if contraction.taps == 1 else None)
+
+
+def is_worth_copying(
+    builder: KernelBuilder, contraction: Contraction, schedule: GemmSchedule, tiles: int
+) -> bool:
+    """For that many tiles. One that is dense and stays in the first cache hardly gains by it."""
+    caches = builder.target.caches
+    if not caches or builder.problem.frugal or tiles < _FEW_TILES:
+        return False
+    assert contraction.right is not None
+    found = loads_in(contraction.right)[0]
+    along, down = (
+        linear_in(found.args[0], a.variable) for a in (contraction.columns, contraction.depth)
+    )
+    if (
+        tiles >= _MANY_TILES
+        or not along
+        or not down
+        or as_dim(along[0]) != 1
+        or contraction.taps > 1
+    ):
+        return True
+    pitch, size = (count * found.dtype.bits // 8 for count in (greatest(down[0]), schedule.lanes))
+    return (
+        most_in_one_set(caches[0], schedule.depth_block, pitch, size) > (caches[0].ways or 1) // 2
+    )
 
 
 def packed_block(
@@ -75,18 +121,33 @@ def copied_block(
     builder: KernelBuilder,
     contraction: Contraction,
     schedule: GemmSchedule,
-    source: Block,
+    point: Point,
     depth: Dim,
 ) -> Block:
     """Emits the copying."""
     assert contraction.right is not None
-    shape = block_shape(contraction, schedule)
+    shape, source = block_shape(contraction, schedule), block_in_place(contraction, schedule, point)
     copy = builder.scratch("panel", contraction.right.dtype, prod(shape) + prod(shape[-2:]))
     vector = partial(_vector_in, copy, as_index(0), contraction, shape)
     with builder.loops("pack", (*shape[:-3], depth, shape[-2])) as (*line_taps, k, tap):
         taps = {line.tap: value for line, value in zip(contraction.lines, line_taps, strict=True)}
+        if line_bytes(builder):  # the tiles before have brought it as far as the second cache
+            prefetch(
+                builder, source.vector(taps, k + _VECTORS_AHEAD, tap), shape[-1], to_the_end=True
+            )
         builder.assign(vector(taps, k, tap), source.vector(taps, k, tap))
-    return Block(vector, True)
+    return Block(vector, True, source=source.source)
+
+
+def _next_block(contraction: Contraction, schedule: GemmSchedule, point: Point) -> Point:
+    """Where the loops around a block go next: on through the depth, the columns and the groups."""
+    steps = [(contraction.depth, schedule.depth_block), (contraction.columns, schedule.lanes)]
+    following, carry = dict(point), as_index(1)
+    for axis, step in [*steps, *((group, 1) for group in reversed(contraction.groups))]:
+        count = max(greatest(ceildiv(axis.stop, step)), 1)
+        number = as_index(point[axis.variable] // step + carry)
+        following[axis.variable], carry = number % count * step, number // count
+    return following
 
 
 def _vector_in(

@@ -6,7 +6,6 @@ depth has its rows side by side, so a tile reads one run of memory and the next 
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 
 from rivloom.expr import (
@@ -26,6 +25,7 @@ from rivloom.kernels.contraction import Contraction, Point, join_slides
 from rivloom.kernels.gemm_schedule import GemmSchedule
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.nest import Nest, emit_nest, new_axis
+from rivloom.kernels.prefetch import most_in_one_set
 
 _ROWS_IN_USE = 12
 """About those of one tile, and of the next as it is prefetched."""
@@ -48,11 +48,8 @@ def with_copied_rows(builder: KernelBuilder, contraction: Contraction) -> Contra
     if pitch is None or (columns := greatest(contraction.columns.stop)) < _FEWEST_COLUMNS:
         return None
     step = greatest(pitch[0]) * contraction.width.window.stride * found.dtype.bits // 8
-    size, ways, line = caches[0].size, caches[0].ways or 1, caches[0].line or 1
-    rows = range(min(greatest(contraction.width.outputs), _ROWS_IN_USE))
-    lines = {row * step // line for row in rows}
-    sets = size // ways // line
-    in_one_set = max(Counter(each % sets for each in lines).values(), default=0)
+    rows, ways = min(greatest(contraction.width.outputs), _ROWS_IN_USE), caches[0].ways or 1
+    in_one_set = most_in_one_set(caches[0], rows, step)
     if 2 * in_one_set + (columns >= _MANY_COLUMNS) <= ways:  # the weights need half the ways
         return None
     joined = join_slides(contraction, by_copying=True)

@@ -15,6 +15,8 @@ from rivloom.expr import (
     cast,
     ceildiv,
     fma,
+    greatest,
+    linear_in,
     loads_in,
     minimum,
     substitute,
@@ -27,6 +29,7 @@ from rivloom.graph.passes.place_widenings import is_widening
 from rivloom.kernels.contraction import Contraction, Point
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.lanes import Lanes
+from rivloom.kernels.prefetch import line_bytes
 from rivloom.kernels.pressure import vector_values
 from rivloom.kernels.sliding import Slide, valid_taps
 
@@ -37,6 +40,8 @@ MAX_UNROLLED_TAPS = 32
 _LONGEST_UNROLLED_EPILOGUE = 10
 _MOST_BORDER_OUTPUTS = 1 << 13
 """Each tile at a border is worked out by itself, for every schedule that is considered."""
+_FEW_STEPS = 128
+"""After more than these, a tile can afford to wait for the lines that it stores to."""
 _FIT_IN_HALVES = (I8, U8, I16)
 
 
@@ -136,9 +141,15 @@ class Epilogue:
             self._finish(value, tile[at * count + lane], point, at, lane)
 
     def row_inputs(self, point: Point, row: Dim) -> list[Expr]:
-        """What it loads for that row and not for the others, such as a residual."""
-        across = self._contraction.width.variable
-        own = [each for each in loads_in(self._contraction.epilogue) if across in each.variables]
+        """What it fetches for that row and not for the others: a residual, say, and the lines of
+        the output if it fills them only in part."""
+        contraction, across = self._contraction, self._contraction.width.variable
+        own = [each for each in loads_in(contraction.epilogue) if across in each.variables]
+        is_brief = contraction.taps * greatest(contraction.depth.stop) <= _FEW_STEPS
+        if is_brief and (pitch := linear_in(contraction.place.args[0], across)) is not None:
+            size, elements = contraction.place.dtype.bits // 8, greatest(pitch[0])
+            if elements > self._lanes.count and elements * size % line_bytes(self._builder):
+                own.append(contraction.place)
         return [self._at(each, point, row, LANE) for each in own]
 
     def _sharing_loads(self, point: Point, rows: int, spare: int) -> Expr:

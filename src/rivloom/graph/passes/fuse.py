@@ -18,7 +18,7 @@ from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
 from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.passes.dead_code import remove_dead_code
-from rivloom.graph.passes.layout import Layouts, wants_channels_last
+from rivloom.graph.passes.layout import Layouts, reads_any_order, wants_channels_last
 from rivloom.graph.passes.place_widenings import TAKES_WIDENING, is_widening, needs_rows_of_bytes
 from rivloom.graph.rewrite import sources_of
 from rivloom.graph.views import is_affine
@@ -28,6 +28,7 @@ MAX_INPUTS = 8
 MAX_OPERATIONS = 96
 """In one expression. It bounds a kernel's size, and the work of each merge."""
 
+_LONGEST_EPILOGUE = 6
 _FUNCTION_SIZE = 20
 """About how many operations `exp` or `tanh` becomes."""
 _TAKES_EPILOGUE = (type(None), ops.Conv, ops.MatMul, ops.Pool, ops.Reduce, ops.Composite)
@@ -114,7 +115,9 @@ def _axis_in_lanes(node: Node, position: int, layouts: Layouts) -> int | None:
         return layouts[node.output][-1] if node.output.rank > 1 else None
     if needs_rows_of_bytes(node, position):
         return -1
-    return 1 if wants_channels_last(node.op) and not position else None
+    if position or not wants_channels_last(node.op) or reads_any_order(node):
+        return None
+    return 1 if layouts.strides(node.inputs[0])[1] == 1 else -1
 
 
 def _as_fused(node: Node, operands: Sequence[Formula]) -> Fused:
@@ -139,6 +142,8 @@ def _merge_into_readers(graph: Graph, layouts: Layouts) -> Graph:
         if node.op.bodies or node.output in outputs or len(readers[node.output]) != 1:
             continue
         (reader,) = readers[node.output]
+        if _is_concat(nodes[reader]) and _can_be_an_epilogue(node, graph):
+            continue  # with its producer, it can write straight into the concatenation
         if (merged := _merged(node, nodes[reader], layouts)) is not None:
             nodes[reader] = merged
             del nodes[position]
@@ -146,6 +151,20 @@ def _merge_into_readers(graph: Graph, layouts: Layouts) -> Graph:
                 readers[value].discard(position)
                 readers[value].add(reader)
     return graph.with_nodes(list(nodes.values()))
+
+
+def _is_concat(node: Node) -> bool:
+    return isinstance(node.op, Fused) and isinstance(node.op.anchor, ops.Concat)
+
+
+def _can_be_an_epilogue(node: Node, graph: Graph, depth: int = _LONGEST_EPILOGUE) -> bool:
+    """Whether elementwise nodes that serve nothing else lead back from it to a kernel."""
+    assert isinstance(node.op, Fused)
+    if node.op.anchor is not None or not depth:
+        return isinstance(node.op.anchor, (ops.Conv, ops.MatMul, ops.Pool))
+    sole = (value for value in node.inputs if graph.uses[value] == 1)
+    alike = (graph.producers.get(value) for value in sole if value.shape == node.output.shape)
+    return any(_can_be_an_epilogue(n, graph, depth - 1) for n in alike if n and not n.op.bodies)
 
 
 def _merged(producer: Node, reader: Node, layouts: Layouts) -> Node | None:

@@ -2,22 +2,24 @@
 
 Convolution and pooling put channels in the vector lanes, so they read and write channels-last.
 Other nodes follow their inputs, which keeps a network in that order from its first layer to its
-last. Whatever crosses a graph's boundary is row-major.
+last. Whatever crosses a graph's boundary is row-major, and pointwise convolutions that lead from
+there to no window keep it so.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from rivloom.expr import greatest, linear_in
-from rivloom.expr.index import dot
+from rivloom.expr import greatest, least, product
+from rivloom.expr.index import dot, factors_of, terms_of
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
 from rivloom.graph.rewrite import copy_of
-from rivloom.graph.views import is_affine, strides_of
+from rivloom.graph.views import strided_slice, strides_of
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
+_FEWEST_POSITIONS, _FEW_CHANNELS = 32, 4
 
 
 class Layouts(dict[Value, Order]):
@@ -34,15 +36,62 @@ def wants_channels_last(op: object) -> bool:
     return isinstance(op, ops.Conv | ops.Pool)
 
 
+def _keeps_channels_first(node: Node, layouts: Layouts) -> bool:
+    """Whether it is a pointwise convolution that can put neighbouring positions in the lanes."""
+    if not isinstance(node.op, ops.Conv) or not node.op.is_pointwise:
+        return False
+    x, result = node.inputs[0], node.output
+    is_wide = least(product(result.shape[2:])) >= _FEWEST_POSITIONS and x.dtype.is_float
+    return is_wide and x.shape[1] != 1 and layouts[x] == tuple(range(x.rank))
+
+
+def _without_strides(node: Node) -> list[Node]:
+    """The positions that a pointwise convolution uses are gathered first, to fill the lanes."""
+    assert isinstance(node.op, ops.Conv)
+    (x, weights), steps = node.inputs, [window.stride for window in node.op.windows]
+    if set(steps) == {1}:
+        return [node]
+    view = strided_slice((*x.shape[:2], *node.output.shape[2:]), [0] * x.rank, [1, 1, *steps])
+    gathered, op = (
+        Value("", view.infer(x.type)[0]),
+        replace(node.op, windows=(ops.Window(),) * len(steps)),
+    )
+    return [Node(view, (x,), (gathered,)), replace(node, op=op, inputs=(gathered, weights))]
+
+
+def reads_any_order(node: Node) -> bool:
+    """Whether a window's input has one channel, or is read as scalars from so few planes that
+    they can all stream through the cache."""
+    channels, is_dense = (
+        greatest(node.inputs[0].shape[1]),
+        isinstance(node.op, ops.Conv) and node.op.groups == 1,
+    )
+    return channels == 1 or (is_dense and channels <= _FEW_CHANNELS)
+
+
+def _read_through_windows(graph: Graph) -> set[Value]:
+    """The values that will be needed channels-last, at once or after work that keeps the order."""
+    needed: set[Value] = set()
+    for node in reversed(graph.nodes):
+        is_pointwise = isinstance(node.op, ops.Conv) and node.op.is_pointwise
+        if (wants_channels_last(node.op) and not is_pointwise) or node.outputs[0] in needed:
+            needed.update(node.inputs)
+    return needed
+
+
 def choose_layouts(graph: Graph, layouts: Layouts) -> Graph:
     """Fills in `layouts`, and copies the inputs that arrive in the wrong order."""
     nodes: list[Node] = []
     copies: dict[Value, Value] = {}
     boundary, wanted = set(graph.outputs), _orders_of_transposed_products(graph)
+    windowed = _read_through_windows(graph)
     for node in graph.nodes:
+        if node.outputs[0] not in windowed and _keeps_channels_first(node, layouts):
+            nodes += _without_strides(node)
+            continue
         if wants_channels_last(node.op):
             x = node.inputs[0]
-            if x.shape[1] != 1 and layouts.strides(x)[1] != 1 and x not in copies:
+            if layouts.strides(x)[1] != 1 and not reads_any_order(node) and x not in copies:
                 nodes.append(copy_of(x))
                 copies[x] = nodes[-1].output
                 layouts[copies[x]] = _channels_last(x.rank)
@@ -100,14 +149,17 @@ def _order_for(node: Node, layouts: Layouts) -> Order:
 def _order_through(view: ops.View, source_strides: Shape) -> Order | None:
     """The order in which the view's axes already lie in its source, if they have one."""
     axes, offset = axes_of(view.shape), dot(view.index, source_strides)
-    if not is_affine(offset, axes):
-        return None
-    strides = {
-        position: abs(greatest(linear[0]))
-        for position, axis in enumerate(axes)
-        if axis.op == "var" and (linear := linear_in(offset, axis))
-    }
-    if 0 in strides.values():
+    strides: dict[int, int] = {}
+    for term, coefficient in terms_of(offset)[0].items():
+        moving = [position for position, axis in enumerate(axes) if axis in term.variables]
+        if len(moving) > 1:
+            return None
+        # An axis that is divided up, as by a channel shuffle, goes by its nearest neighbours.
+        scale = product(each for each in factors_of(term) if each.variables.isdisjoint(axes))
+        for position in moving:
+            stride = abs(coefficient) * greatest(scale)
+            strides[position] = min(stride, strides.get(position, stride))
+    if len(strides) < sum(axis.op == "var" for axis in axes):
         return None
     by_stride = iter(sorted(strides, key=lambda position: -strides[position]))
     return tuple(next(by_stride) if at in strides else at for at in range(len(axes)))
