@@ -24,12 +24,6 @@ from support.onnx_models import Input, model, node, weights
 FIRST, SECOND, THIRD = (f"layer {name!r}" for name in ("first", "second", "third"))
 
 
-@pytest.fixture(autouse=True)
-def three_layers(monkeypatch):
-    """The source has the form of attention, which would become one layer."""
-    monkeypatch.setattr(pipeline, "recover_attention", lambda graph: graph)
-
-
 def source():
     nodes = [
         node("MatMul", "x w1", "a", name="first"),

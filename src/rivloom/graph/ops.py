@@ -3,8 +3,8 @@ an operator's name. No primitive broadcasts: a `View` does that."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from rivloom.expr import Dim, DType, Expr, as_dim, const, least, product, substitute, var
@@ -267,7 +267,16 @@ class Composite(Op):
 
     name: str
     axes: tuple[int, ...]
-    body: Graph
+    body: Graph = field(compare=False)
+    structure: Hashable = field(init=False, repr=False)
+    """Stands for the body in comparisons, so that equal layers share a kernel."""
+
+    def __post_init__(self) -> None:
+        body = self.body
+        numbers = {value: n for n, value in enumerate((*body.inputs, *body.producers))}
+        steps = [(node.op, *(numbers.get(x, x) for x in node.inputs)) for node in body.nodes]
+        results = (numbers.get(value, value) for value in body.outputs)
+        object.__setattr__(self, "structure", (_types(body.inputs), *steps, *results))
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         _require(inputs == _types(self.body.inputs), f"wrong inputs for {self.name}", *inputs)

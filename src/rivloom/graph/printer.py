@@ -17,7 +17,7 @@ def format_graph(graph: Graph, layouts: Mapping[Value, Sequence[int]] | None = N
 
 
 def format_op(op: Op) -> str:
-    attributes = ((f.name, getattr(op, f.name)) for f in fields(op))  # type: ignore[arg-type]
+    attributes = ((f.name, getattr(op, f.name)) for f in fields(op) if f.repr)  # type: ignore[arg-type]
     shown = [f"{k}={v}" for k, v in attributes if not isinstance(v, Graph) and k != "shape"]
     return type(op).__name__.lower() + (f"[{', '.join(shown)}]" if shown else "")
 

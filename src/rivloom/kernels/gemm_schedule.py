@@ -14,8 +14,8 @@ from rivloom.kernels.lanes import Lanes, lanes_for
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add
 
-_VECTOR_STEPS, _SCALAR_STEPS = 4, 16
-"""For each iteration: pipelined steps on vectors, or else multiply-adds for each row."""
+_FEW_STEPS, _MANY_STEPS = 4, 12
+"""For each iteration, where its overhead hides behind the arithmetic and where it does not."""
 _MOST_ROWS = {True: 8, False: 14}
 """With vectors and without. More would save few loads, and need more pointers and cache sets."""
 _CACHE_SHARE = 0.6
@@ -108,7 +108,8 @@ class _Model:
 
     def _unroll(self) -> int:
         taps, depth = self._contraction.width.window.size, self._contraction.depth.stop
-        steps = _VECTOR_STEPS if self._in_vectors else _SCALAR_STEPS // self._instructions
+        is_hidden = self._in_vectors and self._builder.target.core.issue_width > 1
+        steps = _FEW_STEPS if is_hidden else _MANY_STEPS // self._instructions
         if isinstance(depth, int) and depth <= 3:
             return depth
         # Two vectors of weights take turns, so the steps should be even in number.
@@ -121,6 +122,8 @@ class _Model:
         per_element = self._contraction.taps * self._lanes * self._size
         fitting = self._caches[0].size // 2 // per_element
         whole_lines = lcm(unroll, (self._caches[0].line or 1) // self._size)
+        if whole_lines * per_element > self._caches[0].size * _CACHE_SHARE:
+            whole_lines = unroll  # an input's line must then be fetched again for the next block
         sizes = range(fitting // whole_lines * whole_lines, fitting // 2 - 1, -whole_lines)
         divisor = next((size for size in sizes if size and self._depth % size == 0), None)
         return {self._depth, divisor or _balanced(self._depth, fitting, whole_lines)}
@@ -133,13 +136,13 @@ class _Model:
         return {extent, *(_balanced(extent, count) for count in fitting)}
 
     def _bytes_per_unit(self, rows: int) -> int:
-        """The input, and the partial sums, that one line or tile adds to a row block."""
+        """The input, the partial sums and the output that one line or tile adds to a row block."""
         contraction = self._contraction
         inputs = rows * min(contraction.width.window.stride, contraction.width.window.size)
         if blocked_extent(contraction, rows)[0]:
             window, rows = contraction.lines[-1].window, greatest(contraction.width.outputs)
             inputs = greatest(contraction.width.inputs) * min(window.stride, window.size)
-        return inputs * self._depth * self._size + rows * self._lanes * self._sum_size
+        return inputs * self._depth * self._size + 2 * rows * self._lanes * self._sum_size
 
     def cycles(self, schedule: GemmSchedule) -> float:
         runs = tile_runs(self._contraction.width, schedule.rows)
@@ -178,11 +181,14 @@ class _Model:
         spills = ceil(self._depth / schedule.depth_block) - 1
         sums = 2 * spills * self._panels * tiles * schedule.rows * self._lanes * self._sum_size
         sources = [*self._caches[1:], target.memory[target.home_of("data")]]
-        cycles = 0.0
+        cycles, in_flight = (
+            0.0,
+            target.core.outstanding_misses * max((c.line or 1 for c in self._caches), default=1),
+        )
         for cache, source in zip(self._caches, sources, strict=False):
             room = cache.size * _CACHE_SHARE
             passes = tiles if block > room else units / schedule.row_block if weights > room else 1
             rows_stay = schedule.row_block * self._bytes_per_unit(schedule.rows) <= room
             moved = weights * passes + (inputs if rows_stay else inputs * self._panels + sums)
-            cycles += moved / source.bandwidth
+            cycles += moved / min(source.bandwidth, in_flight / source.latency)
         return cycles

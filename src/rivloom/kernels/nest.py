@@ -287,6 +287,7 @@ def _scattering(builder: KernelBuilder, lanes: int, *values: Expr) -> float:
         size, linear = access.dtype.bits / 8, linear_in(access.args[0], LANE)
         apart = min(abs(greatest(linear[0])) * size if linear else inf, caches[0].line or 0)
         cycles += lanes * max(apart - size, 0) / caches[1].bandwidth * _MISSING
+        cycles += caches[1].latency if lanes and apart == caches[0].line else 0
     return cycles
 
 

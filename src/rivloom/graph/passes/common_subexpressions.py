@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from rivloom.graph import ops
 from rivloom.graph.interpreter import compact
-from rivloom.graph.ir import Graph, Node, Op, Value
+from rivloom.graph.ir import Graph, Node, Value
 from rivloom.graph.rewrite import replace_nodes, sources_of
 
 _COMPARED_ELEMENTS = 4096
@@ -18,7 +17,7 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
     groups: dict[Hashable, list[Node]] = {}
 
     def earlier_results(node: Node) -> tuple[Value, ...] | None:
-        group = groups.setdefault((_op_key(node.op), *map(_value_key, node.inputs)), [])
+        group = groups.setdefault((node.op, *map(_value_key, node.inputs)), [])
         group.append(node)
         return group[0].outputs if len(group) > 1 else None
 
@@ -31,16 +30,3 @@ def _value_key(value: Value) -> Hashable:
     if value.data is None or (elements := compact(value.data)).size > _COMPARED_ELEMENTS:
         return value
     return value.type, elements.shape, elements.tobytes()
-
-
-def _op_key(op: Op) -> Hashable:
-    """Graphs compare by identity, so a composite is keyed by the structure of its body."""
-    if not isinstance(op, ops.Composite):
-        return op
-    numbers = {value: n for n, value in enumerate((*op.body.inputs, *op.body.producers))}
-
-    def keys(values: tuple[Value, ...]) -> Hashable:
-        return tuple(numbers[value] if value in numbers else _value_key(value) for value in values)
-
-    steps = tuple((_op_key(node.op), keys(node.inputs)) for node in op.body.nodes)
-    return op.name, op.axes, steps, keys(op.body.outputs)
