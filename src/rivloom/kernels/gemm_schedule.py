@@ -22,8 +22,8 @@ _CACHE_SHARE = 0.6
 """How much of a cache the block that should stay in it may fill."""
 _PRICE_OF_A_RUN = 0.01
 """The share of the cycles that another copy of the tile's code must save."""
-_EXPOSED = 0.3
-"""The share of a transfer's time that arithmetic does not hide."""
+_EXPOSED, _MOST_HIDDEN = 0.2, 0.8
+"""The share of a transfer that stays exposed, and of the arithmetic that can hide one."""
 
 
 @dataclass(frozen=True)
@@ -117,16 +117,16 @@ class _Model:
         return 1 << max(steps // taps, least).bit_length() - 1
 
     def _depth_blocks(self, unroll: int) -> set[int]:
-        if not self._caches:
-            return {self._depth}
-        per_element = self._contraction.taps * self._lanes * self._size
-        fitting = self._caches[0].size // 2 // per_element
-        whole_lines = lcm(unroll, (self._caches[0].line or 1) // self._size)
-        if whole_lines * per_element > self._caches[0].size * _CACHE_SHARE:
-            whole_lines = unroll  # an input's line must then be fetched again for the next block
-        sizes = range(fitting // whole_lines * whole_lines, fitting // 2 - 1, -whole_lines)
-        divisor = next((size for size in sizes if size and self._depth % size == 0), None)
-        return {self._depth, divisor or _balanced(self._depth, fitting, whole_lines)}
+        """The whole depth, and what fits in each cache: in whole lines of the input if it can."""
+        per_element, blocks = self._contraction.taps * self._lanes * self._size, {self._depth}
+        for cache in self._caches[:2]:
+            fitting = cache.size // 2 // per_element
+            whole_lines = lcm(unroll, (cache.line or 1) // self._size)
+            for multiple in (whole_lines, unroll) if fitting < whole_lines else (whole_lines,):
+                sizes = range(fitting // multiple * multiple, fitting // 2, -multiple)
+                divisor = next((size for size in sizes if self._depth % size == 0), None)
+                blocks.add(divisor or _balanced(self._depth, fitting, multiple))
+        return blocks
 
     def _row_blocks(self, rows: int) -> set[int]:
         extent = blocked_extent(self._contraction, rows)[1]
@@ -147,7 +147,9 @@ class _Model:
     def cycles(self, schedule: GemmSchedule) -> float:
         runs = tile_runs(self._contraction.width, schedule.rows)
         line = sum(greatest(run.count) * self._tile_cycles(run, schedule) for run in runs)
-        cycles = self._panels * self._lines * line + _EXPOSED * self._transfer_cycles(schedule)
+        work = self._panels * self._lines * line
+        transfers = self._transfer_cycles(schedule)
+        cycles = work + sum(max(_EXPOSED * each, each - _MOST_HIDDEN * work) for each in transfers)
         return cycles * (1 + _PRICE_OF_A_RUN * len(runs))
 
     def _tile_cycles(self, run: Run, schedule: GemmSchedule) -> float:
@@ -163,11 +165,12 @@ class _Model:
         iterations = steps / (schedule.unroll * contraction.width.window.size)
         blocks = ceil(self._depth / schedule.depth_block)
         ends = blocks * load.occupancy + (blocks - 1) * self._store.occupancy + self._epilogue
+        starts = blocks * contraction.taps // contraction.width.window.size
         is_pipelined = self._in_vectors and self._groups - run.rows > 1
         restart = 2 if is_pipelined else load.latency + 2
-        return steps * step + iterations * restart + run.rows * ends + blocks * 20
+        return steps * step + iterations * restart + run.rows * ends + starts * 20
 
-    def _transfer_cycles(self, schedule: GemmSchedule) -> float:
+    def _transfer_cycles(self, schedule: GemmSchedule) -> Iterator[float]:
         """Time to bring into each cache what does not stay there between its uses."""
         target, contraction = self._builder.target, self._contraction
         by_lines, extent = blocked_extent(contraction, schedule.rows)
@@ -181,14 +184,16 @@ class _Model:
         spills = ceil(self._depth / schedule.depth_block) - 1
         sums = 2 * spills * self._panels * tiles * schedule.rows * self._lanes * self._sum_size
         sources = [*self._caches[1:], target.memory[target.home_of("data")]]
-        cycles, in_flight = (
-            0.0,
-            target.core.outstanding_misses * max((c.line or 1 for c in self._caches), default=1),
-        )
         for cache, source in zip(self._caches, sources, strict=False):
             room = cache.size * _CACHE_SHARE
             passes = tiles if block > room else units / schedule.row_block if weights > room else 1
             rows_stay = schedule.row_block * self._bytes_per_unit(schedule.rows) <= room
-            moved = weights * passes + (inputs if rows_stay else inputs * self._panels + sums)
-            cycles += moved / min(source.bandwidth, in_flight / source.latency)
-        return cycles
+            # A block that takes only part of each line of its input fetches all of it.
+            wasted = (
+                max((cache.line or 1) / (schedule.depth_block * self._size), 1) if spills else 1
+            )
+            moved = weights * passes + (
+                inputs if rows_stay else inputs * wasted * self._panels + sums
+            )
+            in_flight = target.core.outstanding_misses * (cache.line or 1)
+            yield moved / min(source.bandwidth, in_flight / source.latency)
