@@ -197,7 +197,7 @@ DAMAGE = {
     "gp": (Rule.RESERVED_REGISTER, THIRD, patched(THIRD, r"addi \w+(.*)", r"addi gp\1")),
     "tp": (Rule.RESERVED_REGISTER, THIRD, patched(THIRD, r"addi \w+(.*)", r"addi tp\1")),
     "a lost restore": (Rule.RESERVED_REGISTER, ENTRY, patched(ENTRY, r"ld s\d+, \d+\(sp\)", "nop")),
-    "a lost save": (Rule.RESERVED_REGISTER, ENTRY, patched(ENTRY, r"fsd fs\d+, .*", "nop")),
+    "a lost save": (Rule.RESERVED_REGISTER, ENTRY, patched(ENTRY, r"sd s\d+, .*", "nop")),
     "the rounding mode": (Rule.RESERVED_REGISTER, FIRST, patched(FIRST, "flw.*", "csrw frm, a0")),
     "a system call": (Rule.RESERVED_REGISTER, FIRST, patched(FIRST, "flw.*", "ecall")),
     "a short stack": (Rule.STACK, ENTRY, lambda p: p.with_compiled(stack_bytes=16)),

@@ -116,6 +116,8 @@ class _Proof:
             # divisor * atom lies within divisor - 1 below the dividend; the claim is an integer.
             multiple = dividend - divisor + 1 if lower else dividend
             yield [scale * multiple + (rest + 1) * divisor - 1]
+            if lower and least(atom) < 0:
+                yield [*replaced(0), dividend]
         if atom.op == "mod":
             yield replaced(atom.args[0] - atom.args[1] * floordiv(*atom.args))
         yield replaced(least(atom) if lower else greatest(atom))

@@ -216,7 +216,7 @@ def _from_positions(builder: KernelBuilder, anchor: ops.Conv) -> Contraction:
     return next(filter(is_affine, map(across, range(len(spatial), 1, -1))), None) or across(1)
 
 
-def _substituted(contraction: Contraction, values: Mapping[Expr, Expr | int]) -> Contraction:
+def substituted(contraction: Contraction, values: Mapping[Expr, Expr | int]) -> Contraction:
     left, place, epilogue = (
         substitute(part, values)
         for part in (contraction.left, contraction.place, contraction.epilogue)
@@ -248,7 +248,7 @@ def join_slides(contraction: Contraction, by_copying: bool = False) -> Contracti
             inner, variable=new_axis(f"row{len(others)}", size).variable, outputs=size, inputs=size
         )
         parts = both.variable // inner.outputs, both.variable % inner.outputs
-        joined = _substituted(
+        joined = substituted(
             contraction, dict(zip((outer.variable, inner.variable), parts, strict=True))
         )
         if divisions(joined) > divisions(contraction):

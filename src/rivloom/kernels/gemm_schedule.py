@@ -11,6 +11,7 @@ from rivloom.expr import Expr, greatest, loads_in, var, vector_var
 from rivloom.kernels.contraction import Contraction
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.lanes import Lanes, lanes_for
+from rivloom.kernels.prefetch import bandwidth_from
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add
 
@@ -195,5 +196,4 @@ class _Model:
             moved = weights * passes + (
                 inputs if rows_stay else inputs * wasted * self._panels + sums
             )
-            in_flight = target.core.outstanding_misses * (cache.line or 1)
-            yield moved / min(source.bandwidth, in_flight / source.latency)
+            yield moved / bandwidth_from(target, source)

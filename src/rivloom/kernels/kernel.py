@@ -22,6 +22,7 @@ from rivloom.expr import (
 from rivloom.expr.index import dot, factors_of, terms_of
 from rivloom.graph.ir import Shape, TensorType, axes_of
 from rivloom.graph.ops import Formula, Fused
+from rivloom.graph.views import strides_of
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
 
@@ -110,6 +111,7 @@ class KernelBuilder(LoopBuilder):
         self.selector = selector
         self.target = selector.target
         self._parameters: dict[ir.Buffer, Parameter] = {}
+        self._derived: dict[int, Packed] = {}
         self._stages = 0
         self._stage_output: Formula | None = None
 
@@ -140,7 +142,8 @@ class KernelBuilder(LoopBuilder):
             if isinstance(found.value, ir.Buffer):
                 return found
             tensor, position = self.problem.inputs[found.value], found.value
-            buffer = self._declare(f"in{position}", found.dtype, tensor.size, Input(position))
+            parameter = self._derived.get(position, Input(position))
+            buffer = self._declare(f"in{position}", found.dtype, tensor.size, parameter)
             return buffer[dot(found.args, tensor.strides)]
 
         return replace(formula, element=replace_loads(formula.element, flatten))
@@ -155,7 +158,17 @@ class KernelBuilder(LoopBuilder):
         shape = tensor.type.shape
         return Formula(shape, buffer[dot(axes_of(shape), tensor.strides) + tensor.offset])
 
+    def derived(self, position: int, type: TensorType, derive: Callable[[Array], Array]) -> int:
+        """The position of one more constant input, made from another at compile time."""
+        inputs = (*self.problem.inputs, Tensor(type, strides_of(type.shape), type.size, True))
+        self.problem = replace(self.problem, inputs=inputs)
+        self._derived[len(inputs) - 1] = Packed(position, derive)
+        return len(inputs) - 1
+
     def packed(self, dtype: DType, size: Dim, parameter: Packed) -> ir.Buffer:
+        if source := self._derived.get(parameter.position):
+            pack = parameter.pack
+            parameter = Packed(source.position, lambda data: pack(source.pack(data)))
         return self._declare(self._own_name("weights"), dtype, size, parameter)
 
     def scratch(self, name: str, dtype: DType, size: Dim) -> ir.Buffer:

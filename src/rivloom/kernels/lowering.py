@@ -45,11 +45,19 @@ from rivloom.kernels.kernel import (
 )
 from rivloom.kernels.rowwise import rowwise_kernel
 from rivloom.kernels.weights import WeightPool
+from rivloom.kernels.winograd import winograd_kernel
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
 from rivloom.progress import Advance, task
 
-KERNELS = (gemm_kernel, channelwise_kernel, rowwise_kernel, attention_kernel, indexed_kernel)
+KERNELS = (
+    winograd_kernel,
+    gemm_kernel,
+    channelwise_kernel,
+    rowwise_kernel,
+    attention_kernel,
+    indexed_kernel,
+)
 """Tried in order. Each gives None for what it does not suit. The general kernel takes the rest."""
 
 

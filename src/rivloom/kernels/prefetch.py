@@ -27,7 +27,7 @@ from rivloom.expr import (
 from rivloom.expr.index import constant_of
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.loops import ir
-from rivloom.targets.model import Memory
+from rivloom.targets.model import Memory, Target
 
 LINES_AHEAD = 16
 """How far a stream is fetched ahead of its use: enough to keep every miss slot busy."""
@@ -45,6 +45,12 @@ def line_bytes(builder: KernelBuilder) -> int:
     """The size of a cache line, or 0 if the target has no use or no instruction for prefetches."""
     caches = builder.target.caches
     return (caches[0].line or 0) if caches and builder.selector.prefetch_step else 0
+
+
+def bandwidth_from(target: Target, source: Memory) -> float:
+    """Bytes a cycle into the caches, given that only so many lines can be on their way."""
+    in_flight = target.core.outstanding_misses * (target.caches[0].line or 1)
+    return min(source.bandwidth, in_flight / source.latency)
 
 
 def most_in_one_set(cache: Memory, count: int, pitch: int, size: int = 1) -> int:

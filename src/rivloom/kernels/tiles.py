@@ -114,12 +114,12 @@ class Epilogue:
         value, place = (substitute(e, spread) for e in (contraction.epilogue, contraction.place))
         self.cycles = lanes.cost(value, into=place)
         """For one row."""
-        self._in_lanes = self.cycles < inf and (place.varying or not lanes.in_vectors)
-        if not self._in_lanes:
+        self.in_lanes = self.cycles < inf and (place.varying or not lanes.in_vectors)
+        if not self.in_lanes:
             one = self._builder.selector.cost(contraction.epilogue, into=contraction.place)
             self.cycles = 2 * lanes.count * one
-        short = self._in_lanes and len(vector_values(value)) <= _LONGEST_UNROLLED_EPILOGUE
-        self._needed = lanes.temporaries(value) if self._in_lanes else lanes.capacity
+        short = self.in_lanes and len(vector_values(value)) <= _LONGEST_UNROLLED_EPILOGUE
+        self._needed = lanes.temporaries(value) if self.in_lanes else lanes.capacity
         self._temporaries = self._needed if short else lanes.capacity
 
     def emit(self, totals: Sequence[Expr], point: Point, length: Dim) -> None:
@@ -137,7 +137,7 @@ class Epilogue:
         spare = self._lanes.capacity - self._needed - 2 if self._lanes.in_vectors else -1
         value = self._sharing_loads(point, len(totals), spare)
         with builder.loop("row", len(totals)) as at, ExitStack() as stack:
-            lane = LANE if self._in_lanes else stack.enter_context(builder.loop("lane", length))
+            lane = LANE if self.in_lanes else stack.enter_context(builder.loop("lane", length))
             self._finish(value, tile[at * count + lane], point, at, lane)
 
     def row_inputs(self, point: Point, row: Dim) -> list[Expr]:

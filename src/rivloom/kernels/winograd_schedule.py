@@ -1,0 +1,84 @@
+"""Whether Winograd's method pays for a convolution, in which form, and in blocks of what size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
+
+from rivloom.expr import fma, greatest, var, vector_var
+from rivloom.expr.dtypes import F32
+from rivloom.kernels.contraction import Contraction
+from rivloom.kernels.lanes import Lanes
+from rivloom.kernels.prefetch import bandwidth_from
+from rivloom.kernels.winograd_matrices import FORMS, TAPS, Winograd
+
+_WORTHWHILE = 0.75
+"""The share of the direct method's cycles that it must beat, since it is also a little less exact,
+and its weights are larger."""
+_MOST_OF_THE_MEMORY = 1 / 64
+"""For one layer's weights."""
+_TRANSFORM_STEPS = 12
+"""What transforming a vector for one point takes, counted in multiply-adds."""
+_TILE_STEPS = 12
+"""What starting and ending a register tile takes, likewise."""
+_MOST_TILES = 64
+"""In a block of several lines. It bounds the scratch memory."""
+
+
+@dataclass(frozen=True)
+class WinogradSchedule:
+    form: Winograd
+    lines: int
+    tiles: int
+    """The output is covered by so many lines of so many tiles."""
+    line_block: int
+
+    def __str__(self) -> str:
+        size = self.form.outputs
+        return f"Winograd {size}x{size}, {self.line_block * self.tiles} tiles at a time"
+
+
+def choose_winograd_schedule(contraction: Contraction, lanes: Lanes) -> WinogradSchedule | None:
+    """None where the direct method is about as fast, or memory is short."""
+    target = lanes.builder.target
+    if not target.caches or lanes.builder.problem.frugal:
+        return None
+    depth, columns = greatest(contraction.depth.stop), greatest(contraction.columns.stop)
+    room = target.memory[target.home_of("weights")].size * _MOST_OF_THE_MEMORY
+    fitting = (s for s in _schedules(contraction) if s.form.size**2 * depth * columns * 4 <= room)
+    cycles = {schedule: _cycles(schedule, depth, columns, lanes) for schedule in fitting}
+    taps = 1
+    for slide in contraction.slides[1:]:
+        taps *= greatest(slide.outputs) * TAPS - slide.window.before - slide.window.after
+    direct = taps * depth * _step(columns, lanes)
+    best = min(cycles, key=cycles.__getitem__, default=None)
+    return best if best and cycles[best] < _WORTHWHILE * direct else None
+
+
+def _schedules(contraction: Contraction) -> Iterator[WinogradSchedule]:
+    for form in FORMS:
+        lines, tiles = (ceil(greatest(s.outputs) / form.outputs) for s in contraction.slides[1:])
+        for block in range(1, min(max(_MOST_TILES // tiles, 1), lines) + 1):
+            yield WinogradSchedule(form, lines, tiles, block)
+
+
+def _step(channels: int, lanes: Lanes) -> float:
+    """Cycles for a multiply-add on that many channels."""
+    step = fma(var("x", F32), vector_var("w", F32), vector_var("sum", F32))
+    return ceil(channels / lanes.count) * lanes.timing(step).occupancy
+
+
+def _cycles(schedule: WinogradSchedule, depth: int, columns: int, lanes: Lanes) -> float:
+    """Beyond the last cache, the products overlap their transfers and the transforms do not."""
+    target, points = lanes.builder.target, schedule.form.size**2
+    vectors = points * schedule.line_block * schedule.tiles
+    products = vectors * (depth + _TILE_STEPS) * _step(columns, lanes)
+    transforms = vectors * _TRANSFORM_STEPS * (_step(depth, lanes) + _step(columns, lanes))
+    weights, scratch = points * depth * columns * 4, vectors * (depth + columns) * 4
+    moving = 0.0
+    if weights + scratch > target.caches[-1].size:
+        rate = bandwidth_from(target, target.memory[target.home_of("weights")])
+        moving, transforms = (weights + scratch) / rate, max(transforms, scratch / rate)
+    block = max(products, moving) + min(products, moving) / 3 + transforms
+    return block * ceil(schedule.lines / schedule.line_block)
