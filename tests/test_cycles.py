@@ -27,11 +27,11 @@ SEPARABLE = om.model(
     },
 )
 RECORDED = {
-    "matmul": (om.single("MatMul", (128, 256), weights(256, 512)), "spacemit-k1", 1),
-    "winograd": (om.single("Conv", (1, 64, 18, 18), weights(64, 64, 3, 3)), "spacemit-k1", 2),
-    "separable": (SEPARABLE, "spacemit-k1", 3),
-    "attention": (om.single("Attention", *[(1, 2, 64, 32)] * 3, opset=23), "spacemit-k1", 4),
-    "demo on asic61": (DEMO, "asic61", 5),
+    "matmul": (om.single("MatMul", (128, 256), weights(256, 512)), "spacemit-k1", 2_391_917),
+    "winograd": (om.single("Conv", (1, 64, 18, 18), weights(64, 64, 3, 3)), "spacemit-k1", 661_979),
+    "separable": (SEPARABLE, "spacemit-k1", 1_474_100),
+    "attention": (om.single("Attention", *[(1, 2, 64, 32)] * 3, opset=23), "spacemit-k1", 158_748),
+    "demo on asic61": (DEMO, "asic61", 248_504),
 }
 
 

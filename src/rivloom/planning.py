@@ -13,6 +13,7 @@ from rivloom.graph.ir import Model
 from rivloom.graph.passes.layout import Layouts
 from rivloom.graph.passes.limit_memory import limit_memory
 from rivloom.graph.verify import verify_graph
+from rivloom.kernels.kernel import Allowance
 from rivloom.kernels.lowering import Lowered, lower_model
 from rivloom.loops import ir
 from rivloom.loops.verify import verify_function
@@ -55,27 +56,27 @@ def plan_model(
     model: Model, layouts: Layouts, selector: Selector, arena_limit: int | None = None
 ) -> Planned:
     """The fastest plan within the limit or, failing that, the smallest that was found."""
-    planned = _plan(model, layouts, selector, frugal=False)
+    planned = _plan(model, layouts, selector, Allowance.AMPLE)
     if arena_limit is None or planned.arena_bytes <= arena_limit:
         return planned
 
-    def within(budget: int, frugal: bool) -> Planned:
+    def within(budget: int, allowance: Allowance) -> Planned:
         graph = limit_memory(model.graph, layouts, budget)
         verify_graph(graph)
-        return _plan(replace(model, graph=graph), layouts, selector, frugal)
+        return _plan(replace(model, graph=graph), layouts, selector, allowance)
 
     # Scratch memory and gaps come on top of the tensors, so a second try leaves room for them.
     budget = arena_limit
     for _ in range(2):
-        planned = within(budget, frugal=False)
+        planned = within(budget, Allowance.BLOCKS)
         if planned.arena_bytes <= arena_limit:
             return planned
         budget = min(budget, planned.peak_live_bytes) - (planned.arena_bytes - arena_limit)
-    return within(0, frugal=True)
+    return within(0, Allowance.NONE)
 
 
-def _plan(model: Model, layouts: Layouts, selector: Selector, frugal: bool) -> Planned:
-    lowered = lower_model(model, layouts, selector, frugal)
+def _plan(model: Model, layouts: Layouts, selector: Selector, allowance: Allowance) -> Planned:
+    lowered = lower_model(model, layouts, selector, allowance)
     for function in (lowered.entry, *lowered.kernels):
         verify_function(function, defines_dims=function is lowered.entry)
     lifetimes = lifetimes_of(lowered.entry.body, set(lowered.entry.buffers) - set(lowered.places))

@@ -56,11 +56,11 @@ def test_ragged_tiles_and_channels_stay_inside_their_buffers(x, filters, pads):
 
 
 def test_the_smaller_form_serves_a_small_image():
-    program = check(layer((1, 96, 10, 10), 96, [1, 1, 1, 1]))
+    program = check(layer((1, 192, 10, 10), 192, [1, 1, 1, 1]))
     assert any("Winograd 2x2" in schedule for schedule in layers(program, "schedule"))
 
 
-@pytest.mark.parametrize("options", [{"target": "asic61"}, {"max_ram": "300KiB"}])
+@pytest.mark.parametrize("options", [{"target": "asic61"}, {"max_ram": "260KiB"}])
 def test_it_is_left_alone_where_memory_is_short(options):
     program = rivloom.compile(layer((1, 48, 16, 16), 48, [1, 1, 1, 1]), **options)
     assert not any("Winograd" in schedule for schedule in layers(program, "schedule"))

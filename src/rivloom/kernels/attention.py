@@ -73,7 +73,7 @@ def attention_kernel(problem: Problem, selector: Selector) -> Solution | None:
 
 
 def _block_size(builder: KernelBuilder, queries: Dim, scores: Value) -> int:
-    caches = [] if builder.problem.frugal else builder.target.caches
+    caches = builder.caches()
     room = int(caches[-1].size * _CACHE_SHARE) if caches else 0
     fitting = max(room * 8 // (greatest(scores.shape[-1]) * scores.dtype.bits), _FEWEST_ROWS)
     return greatest(ceildiv(greatest(queries), greatest(ceildiv(greatest(queries), fitting))))

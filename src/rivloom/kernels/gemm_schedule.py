@@ -90,8 +90,7 @@ class _Model:
         self._depth = greatest(contraction.depth.stop)
         self._panels = ceil(greatest(contraction.columns.stop) / lanes.count)
         self._lines = prod(greatest(line.outputs) for line in contraction.lines)
-        # Blocking for the caches needs scratch memory.
-        self._caches = [] if lanes.builder.problem.frugal else lanes.builder.target.caches
+        self._caches = lanes.builder.caches()
         self._fma = lanes.timing(_step(contraction, lanes.in_vectors))
         self._store = lanes.store_timing()
         self._load = lanes.load_timing("weights" if contraction.weights else "data", stored)

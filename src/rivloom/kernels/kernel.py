@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from rivloom.backend.selector import Selector
 from rivloom.expr import (
@@ -25,6 +26,7 @@ from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.views import strides_of
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
+from rivloom.targets.model import Memory
 
 
 def unit_axes_present(shape: Shape) -> Expr:
@@ -53,6 +55,16 @@ class Tensor:
     """Of its first element, if it is one part of the buffer of a concatenation."""
 
 
+class Allowance(IntEnum):
+    """How much scratch memory a kernel may take where that only buys speed."""
+
+    NONE = 0
+    BLOCKS = 1
+    """What suits the caches."""
+    AMPLE = 2
+    """Copies as large as its tensors."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """All that a kernel depends on. Nodes with equal problems share their kernels."""
@@ -62,8 +74,7 @@ class Problem:
     output: Tensor
     in_place: frozenset[int] = frozenset()
     """The inputs of a concatenation or a scatter that lie in its output already."""
-    frugal: bool = False
-    """Whether to do without scratch memory where that only costs speed."""
+    allowance: Allowance = Allowance.AMPLE
 
 
 @dataclass(frozen=True)
@@ -134,6 +145,10 @@ class KernelBuilder(LoopBuilder):
         buffer = ir.Buffer(name, dtype, as_dim(size), isinstance(parameter, Output | Scratch))
         self._parameters[buffer] = parameter
         return buffer
+
+    def caches(self, needing: Allowance = Allowance.BLOCKS) -> Sequence[Memory]:
+        """Those to plan for: none, if the scratch memory that it takes is not allowed."""
+        return self.target.caches if self.problem.allowance >= needing else ()
 
     def in_memory(self, formula: Formula) -> Formula:
         """The formula with each of its loads turned into one from a flat buffer."""

@@ -34,6 +34,7 @@ from rivloom.kernels.gemm import gemm_kernel
 from rivloom.kernels.general import general_kernel
 from rivloom.kernels.indexed import indexed_kernel
 from rivloom.kernels.kernel import (
+    Allowance,
     Input,
     Kernel,
     Output,
@@ -106,10 +107,11 @@ class Lowered:
     steps: tuple[Step, ...]
 
 
-def lower_model(model: Model, layouts: Layouts, selector: Selector, frugal: bool) -> Lowered:
-    """With `frugal`, kernels do without scratch memory where they can."""
+def lower_model(
+    model: Model, layouts: Layouts, selector: Selector, allowance: Allowance
+) -> Lowered:
     with task("Choosing schedules", sum(1 for _ in model.graph.walk())) as advance:
-        return _Lowering(model, layouts, selector, frugal, advance).lower()
+        return _Lowering(model, layouts, selector, allowance, advance).lower()
 
 
 def _reported(call: ir.Call, places: Mapping[ir.Buffer, ir.Place]) -> Call:
@@ -123,10 +125,15 @@ def _reported(call: ir.Call, places: Mapping[ir.Buffer, ir.Place]) -> Call:
 
 class _Lowering:
     def __init__(
-        self, model: Model, layouts: Layouts, selector: Selector, frugal: bool, advance: Advance
+        self,
+        model: Model,
+        layouts: Layouts,
+        selector: Selector,
+        allowance: Allowance,
+        advance: Advance,
     ) -> None:
         self._model, self._layouts, self._selector = model, layouts, selector
-        self._frugal, self._advance = frugal, advance
+        self._allowance, self._advance = allowance, advance
         self._parts: dict[Value, Part] = {}
         self._begun: set[Value] = set()
         self._dims = model.dims + model.computed_dims
@@ -268,7 +275,9 @@ class _Lowering:
         inputs = tuple(self._tensor(value, node) for value in node.inputs)
         in_place = frozenset(at for at, value in enumerate(node.inputs) if value in self._parts)
         output, result = self._tensor(node.output, node), self._buffer_of(node.output)
-        solution, functions = self._solve(Problem(node.op, inputs, output, in_place, self._frugal))
+        solution, functions = self._solve(
+            Problem(node.op, inputs, output, in_place, self._allowance)
+        )
         layer = f"layer {node.sources[0]!r}" if node.sources else f"an added {solution.kind}"
         calls = []
         for kernel, function in zip(solution.kernels, functions, strict=True):

@@ -75,8 +75,8 @@ def is_worth_copying(
     builder: KernelBuilder, contraction: Contraction, schedule: GemmSchedule, tiles: int
 ) -> bool:
     """For that many tiles. One that is dense and stays in the first cache hardly gains by it."""
-    caches = builder.target.caches
-    if not caches or builder.problem.frugal or tiles < _FEW_TILES:
+    caches = builder.caches()
+    if not caches or tiles < _FEW_TILES:
         return False
     assert contraction.right is not None
     found = loads_in(contraction.right)[0]

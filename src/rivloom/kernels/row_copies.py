@@ -23,7 +23,7 @@ from rivloom.expr.index import dot, product
 from rivloom.graph.views import strides_of
 from rivloom.kernels.contraction import Contraction, Point, join_slides
 from rivloom.kernels.gemm_schedule import GemmSchedule
-from rivloom.kernels.kernel import KernelBuilder
+from rivloom.kernels.kernel import Allowance, KernelBuilder
 from rivloom.kernels.nest import Nest, emit_nest, new_axis
 from rivloom.kernels.prefetch import most_in_one_set
 
@@ -36,13 +36,13 @@ it repays it even where the rows only just fit."""
 
 def with_copied_rows(builder: KernelBuilder, contraction: Contraction) -> Contraction | None:
     """The contraction with all its positions along one axis, if copying its rows will pay."""
-    caches = builder.target.caches
+    caches = builder.caches(Allowance.AMPLE)
     is_pointwise = all(
         slide.window.span == 1 and not (slide.window.before or slide.window.after)
         for slide in contraction.slides
     )
     found, *others = loads_in(contraction.left)
-    if not (caches and is_pointwise) or others or builder.problem.frugal:
+    if not (caches and is_pointwise) or others:
         return None
     pitch = linear_in(found.args[0], contraction.width.variable)
     if pitch is None or (columns := greatest(contraction.columns.stop)) < _FEWEST_COLUMNS:

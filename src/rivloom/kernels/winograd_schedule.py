@@ -9,15 +9,17 @@ from math import ceil
 from rivloom.expr import fma, greatest, var, vector_var
 from rivloom.expr.dtypes import F32
 from rivloom.kernels.contraction import Contraction
+from rivloom.kernels.kernel import Allowance
 from rivloom.kernels.lanes import Lanes
 from rivloom.kernels.prefetch import bandwidth_from
 from rivloom.kernels.winograd_matrices import FORMS, TAPS, Winograd
+from rivloom.targets import Target
 
-_WORTHWHILE = 0.75
+_WORTHWHILE = 0.85
 """The share of the direct method's cycles that it must beat, since it is also a little less exact,
 and its weights are larger."""
 _MOST_OF_THE_MEMORY = 1 / 64
-"""For one layer's weights."""
+"""For one layer's weights, and for its scratch memory."""
 _TRANSFORM_STEPS = 12
 """What transforming a vector for one point takes, counted in multiply-adds."""
 _TILE_STEPS = 12
@@ -42,11 +44,10 @@ class WinogradSchedule:
 def choose_winograd_schedule(contraction: Contraction, lanes: Lanes) -> WinogradSchedule | None:
     """None where the direct method is about as fast, or memory is short."""
     target = lanes.builder.target
-    if not target.caches or lanes.builder.problem.frugal:
+    if not lanes.builder.caches(Allowance.AMPLE):
         return None
     depth, columns = greatest(contraction.depth.stop), greatest(contraction.columns.stop)
-    room = target.memory[target.home_of("weights")].size * _MOST_OF_THE_MEMORY
-    fitting = (s for s in _schedules(contraction) if s.form.size**2 * depth * columns * 4 <= room)
+    fitting = (each for each in _schedules(contraction) if _fits(each, depth, columns, target))
     cycles = {schedule: _cycles(schedule, depth, columns, lanes) for schedule in fitting}
     taps = 1
     for slide in contraction.slides[1:]:
@@ -63,6 +64,18 @@ def _schedules(contraction: Contraction) -> Iterator[WinogradSchedule]:
             yield WinogradSchedule(form, lines, tiles, block)
 
 
+def _bytes(schedule: WinogradSchedule, depth: int, columns: int) -> tuple[int, int]:
+    """Of the weights, and of a block's inputs and products."""
+    size = schedule.form.size**2 * F32.bits // 8
+    return size * depth * columns, size * schedule.line_block * schedule.tiles * (depth + columns)
+
+
+def _fits(schedule: WinogradSchedule, depth: int, columns: int, target: Target) -> bool:
+    homes = target.memory[target.home_of("weights")], target.memory[target.home_of("data")]
+    needs = zip(_bytes(schedule, depth, columns), homes, strict=True)
+    return all(size <= home.size * _MOST_OF_THE_MEMORY for size, home in needs)
+
+
 def _step(channels: int, lanes: Lanes) -> float:
     """Cycles for a multiply-add on that many channels."""
     step = fma(var("x", F32), vector_var("w", F32), vector_var("sum", F32))
@@ -75,7 +88,7 @@ def _cycles(schedule: WinogradSchedule, depth: int, columns: int, lanes: Lanes) 
     vectors = points * schedule.line_block * schedule.tiles
     products = vectors * (depth + _TILE_STEPS) * _step(columns, lanes)
     transforms = vectors * _TRANSFORM_STEPS * (_step(depth, lanes) + _step(columns, lanes))
-    weights, scratch = points * depth * columns * 4, vectors * (depth + columns) * 4
+    weights, scratch = _bytes(schedule, depth, columns)
     moving = 0.0
     if weights + scratch > target.caches[-1].size:
         rate = bandwidth_from(target, target.memory[target.home_of("weights")])
