@@ -44,6 +44,7 @@ from rivloom.kernels.kernel import (
     Solution,
     Tensor,
 )
+from rivloom.kernels.planar import planar_kernel
 from rivloom.kernels.rowwise import rowwise_kernel
 from rivloom.kernels.weights import WeightPool
 from rivloom.kernels.winograd import winograd_kernel
@@ -53,6 +54,7 @@ from rivloom.progress import Advance, task
 
 KERNELS = (
     winograd_kernel,
+    planar_kernel,
     gemm_kernel,
     channelwise_kernel,
     rowwise_kernel,

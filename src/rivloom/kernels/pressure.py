@@ -14,7 +14,10 @@ VECTOR_REGISTERS = 32
 
 def vector_values(value: Expr) -> list[Expr]:
     """The parts of `value` that take a vector register, in the order of their evaluation."""
-    parts = walk(expand_functions(value))
+    parts: dict[Expr, None] = {}
+    for part in walk(root := expand_functions(value)):
+        if part.op != "load" or part is root:  # a load waits until something needs it
+            parts |= dict.fromkeys([*(arg for arg in part.args if arg.op == "load"), part])
     return [part for part in parts if part.varying and part.dtype is not INDEX]
 
 

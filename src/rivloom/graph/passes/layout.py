@@ -2,13 +2,14 @@
 
 Convolution and pooling put channels in the vector lanes, so they read and write channels-last.
 Other nodes follow their inputs, which keeps a network in that order from its first layer to its
-last. Whatever crosses a graph's boundary is row-major, and pointwise convolutions that lead from
-there to no window keep it so.
+last. Whatever crosses a graph's boundary is row-major, and a few layers right between two such
+tensors keep it so, where turning it round and back would cost more than they do.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 
 from rivloom.expr import greatest, least, product
 from rivloom.expr.index import dot, factors_of, terms_of
@@ -19,7 +20,7 @@ from rivloom.graph.views import strided_slice, strides_of
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
-_FEWEST_POSITIONS, _FEW_CHANNELS = 32, 4
+_FEWEST_POSITIONS, _FEW_CHANNELS, _FEW_TAPS = 24, 4, 25
 
 
 class Layouts(dict[Value, Order]):
@@ -36,13 +37,39 @@ def wants_channels_last(op: object) -> bool:
     return isinstance(op, ops.Conv | ops.Pool)
 
 
-def _keeps_channels_first(node: Node, layouts: Layouts) -> bool:
-    """Whether it is a pointwise convolution that can put neighbouring positions in the lanes."""
-    if not isinstance(node.op, ops.Conv) or not node.op.is_pointwise:
-        return False
-    x, result = node.inputs[0], node.output
-    is_wide = least(product(result.shape[2:])) >= _FEWEST_POSITIONS and x.dtype.is_float
-    return is_wide and x.shape[1] != 1 and layouts[x] == tuple(range(x.rank))
+def _is_pointwise(op: object) -> bool:
+    return isinstance(op, ops.Conv) and op.is_pointwise
+
+
+def _is_planar(node: Node) -> bool:
+    """Whether a window keeps to one channel, and its lines are long enough to fill the lanes."""
+    op, x, result = node.op, node.inputs[0], node.output
+    assert isinstance(op, ops.Conv | ops.Pool)
+    is_channelwise = isinstance(op, ops.Pool) or op.groups == x.shape[1] == result.shape[1]
+    is_small = len(op.windows) <= 2 and prod(window.size for window in op.windows) <= _FEW_TAPS
+    is_static = all(isinstance(size, int) for size in x.shape[2:])
+    return (
+        is_channelwise and is_small and is_static and least(result.shape[-1]) >= _FEWEST_POSITIONS
+    )
+
+
+def _may_stay_channels_first(graph: Graph) -> set[Node]:
+    """The convolutions and pools that can put positions in the lanes, and whose results no later
+    window needs channels-last."""
+    found, windowed, convolved = set[Node](), set[Value](), set[Value]()
+    for node in reversed(graph.nodes):
+        op, result = node.op, node.outputs[0]
+        if wants_channels_last(op) and result.dtype.is_float:
+            is_wide = least(product(result.shape[2:])) >= _FEWEST_POSITIONS
+            if _is_pointwise(op) and is_wide and node.inputs[0].shape[1] != 1:
+                found.update([] if result in windowed else [node])
+            elif result not in convolved and _is_planar(node):
+                found.add(node)
+        if (wants_channels_last(op) and not _is_pointwise(op)) or result in windowed:
+            windowed.update(node.inputs)
+        if wants_channels_last(op) or result in convolved:
+            convolved.update(node.inputs)
+    return found
 
 
 def _without_strides(node: Node) -> list[Node]:
@@ -69,25 +96,15 @@ def reads_any_order(node: Node) -> bool:
     return channels == 1 or (is_dense and channels <= _FEW_CHANNELS)
 
 
-def _read_through_windows(graph: Graph) -> set[Value]:
-    """The values that will be needed channels-last, at once or after work that keeps the order."""
-    needed: set[Value] = set()
-    for node in reversed(graph.nodes):
-        is_pointwise = isinstance(node.op, ops.Conv) and node.op.is_pointwise
-        if (wants_channels_last(node.op) and not is_pointwise) or node.outputs[0] in needed:
-            needed.update(node.inputs)
-    return needed
-
-
 def choose_layouts(graph: Graph, layouts: Layouts) -> Graph:
     """Fills in `layouts`, and copies the inputs that arrive in the wrong order."""
     nodes: list[Node] = []
     copies: dict[Value, Value] = {}
     boundary, wanted = set(graph.outputs), _orders_of_transposed_products(graph)
-    windowed = _read_through_windows(graph)
+    flexible = _may_stay_channels_first(graph)
     for node in graph.nodes:
-        if node.outputs[0] not in windowed and _keeps_channels_first(node, layouts):
-            nodes += _without_strides(node)
+        if node in flexible and layouts[node.inputs[0]] == tuple(range(node.output.rank)):
+            nodes += _without_strides(node) if _is_pointwise(node.op) else [node]
             continue
         if wants_channels_last(node.op):
             x = node.inputs[0]
