@@ -91,6 +91,8 @@ class Machine:
         for name, memory in target.memory.items():
             if memory.level:
                 levels[name] = self._build_cache(hierarchy, memory)
+            else:
+                levels[name].base, levels[name].size = memory.base, memory.size
             levels[name].latency = memory.latency
             levels[name].ticks_per_byte = TICKS / memory.bandwidth
         return levels

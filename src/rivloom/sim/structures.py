@@ -79,7 +79,7 @@ class Registers(Structure):
 class Level(Structure):
     _fields_ = _fields(
         (c_void_p, "lines"),
-        (c_uint64, "sets ways latency"),
+        (c_uint64, "base size sets ways latency"),
         (c_double, "ticks_per_byte"),
         (c_uint64, "port_free accesses misses bytes"),
     )

@@ -31,6 +31,7 @@ typedef struct {
 // A cache or, without lines, a memory.
 typedef struct {
     Line *lines;
+    uint64_t base, size; // of a memory
     uint64_t sets, ways, latency;
     double ticks_per_byte;
     uint64_t port_free; // in ticks

@@ -115,9 +115,13 @@ static Word environment_call(Hart *hart) { return hart->stop = STOP_ECALL; }
 
 static Word environment_break(Hart *hart) { return hart->stop = STOP_EBREAK; }
 
-// A prefetch is a hint, so one to an address that does not exist is dropped.
+// A prefetch is a hint, so it never traps. It costs a transfer wherever the target has a memory,
+// whether or not the program has anything there.
 static Word prefetch(Hart *hart, UWord address) {
     const Region *region = find_region(hart, address, 1);
-    if (region) time_prefetch(&hart->memory, region->memory, address, hart->r.cycle);
+    const Level *memories = hart->memory.h.memories;
+    for (uint32_t at = 0; at < MAX_MEMORIES; at++)
+        if (region ? at == region->memory : address - memories[at].base < memories[at].size)
+            time_prefetch(&hart->memory, at, address, hart->r.cycle);
     return 0;
 }
