@@ -29,7 +29,16 @@ from rivloom.targets import load_target
 from timing_model import Comparison, compare_loop
 
 TOKENS = 128
-LEAST_SHARES = {("matmul", "spacemit-k1"): 0.6, ("resnet18", "spacemit-k1"): 0.5}
+LEAST_SHARES = {
+    "matmul": 0.75,
+    "resnet18": 0.75,
+    "resnet50": 0.7,
+    "bert": 0.7,
+    "vit": 0.7,
+    "squeezenet": 0.6,
+    "mobilenetv2": 0.45,
+}
+"""Of the peak of `spacemit-k1`."""
 _LMULS = {name: lmul_log2 for lmul_log2, name in LMUL_NAMES.items()}
 
 
@@ -123,7 +132,8 @@ def measure(model: Path, target: str, settings: list[str], folder: Path, judges:
         f"  code {report['code_bytes']:,} B, arena {report['arena_bytes']:,} B, "
         f"tensors alive at once {report['peak_live_bytes']:,} B"
     )
-    passed = verification.ok and result.share_of_peak >= LEAST_SHARES.get((model.stem, target), 0)
+    least = LEAST_SHARES.get(model.stem, 0) if target == "spacemit-k1" and not settings else 0
+    passed = verification.ok and result.share_of_peak >= least
     if report["peak_live_bytes"]:
         passed &= report["arena_bytes"] <= 1.1 * report["peak_live_bytes"]
     if listed := load_target(folder / "target.toml").instructions:

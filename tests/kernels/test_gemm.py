@@ -57,8 +57,8 @@ def test_a_strided_pointwise_convolution_gathers_its_rows():
     [
         om.single("MatMul", (12, 256), weights(256, 512)),
         om.model(
-            [node("Conv", "x w", "a", group=48), node("GlobalAveragePool", "a", "y")],
-            {"x": (1, 48, 70, 70), "w": weights(48, 1, 3, 3)},
+            [node("Conv", "x w", "a", group=48), node("Conv", "a w", "y", group=48)],
+            {"x": (1, 48, 20, 200), "w": weights(48, 1, 3, 3)},
         ),
     ],
     ids=["matmul", "depthwise"],

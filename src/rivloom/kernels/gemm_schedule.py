@@ -19,6 +19,8 @@ _FEW_STEPS, _MANY_STEPS = 4, 12
 """For each iteration, where its overhead hides behind the arithmetic and where it does not."""
 _MOST_ROWS = {True: 8, False: 14}
 """With vectors and without. More would save few loads, and need more pointers and cache sets."""
+_FEW_ROWS = 64
+"""With no more, the next block of weights arrives so soon that the first cache must hold both."""
 _CACHE_SHARE = 0.6
 """How much of a cache the block that should stay in it may fill."""
 _PRICE_OF_A_RUN = 0.01
@@ -119,8 +121,9 @@ class _Model:
     def _depth_blocks(self, unroll: int) -> set[int]:
         """The whole depth, and what fits in each cache: in whole lines of the input if it can."""
         per_element, blocks = self._contraction.taps * self._lanes * self._size, {self._depth}
-        for cache in self._caches[:2]:
-            fitting = cache.size // 2 // per_element
+        is_brief = self._lines * greatest(self._contraction.width.outputs) <= _FEW_ROWS
+        for cache, parts in zip(self._caches, (4 if is_brief else 2, 2), strict=False):
+            fitting = cache.size // parts // per_element
             whole_lines = lcm(unroll, (cache.line or 1) // self._size)
             for multiple in (whole_lines, unroll) if fitting < whole_lines else (whole_lines,):
                 sizes = range(fitting // multiple * multiple, fitting // 2, -multiple)
