@@ -64,6 +64,14 @@ def test_the_accesses_of_tiled_and_padded_loops_are_proved():
     assert padded.proves((ROW + TAP - 1) * N + N - 1, N * N - 1)
 
 
+@pytest.mark.parametrize("pitch", [1, 130, var("pitch", interval=(1, 50))])
+def test_tiles_of_a_strided_axis_are_proved_to_end_with_it(pitch):
+    outputs, tile = (var("n", interval=(5, 99)) + 1) // 2, var("tile", interval=(0, 99))
+    known = Knowledge().within(tile, 0, outputs // 3 - 1)
+    assert known.proves((3 * tile + 3) * pitch, outputs * pitch)
+    assert not known.proves((3 * tile + 3) * pitch, outputs * pitch - 1)
+
+
 def test_a_range_check_on_a_signed_integer_bounds_its_index():
     signed, unsigned = var("given", I32), var("given", U32)
     known = Knowledge().given(~((signed < 1) | (signed > 9)))

@@ -77,7 +77,8 @@ class _Proof:
         self._effort -= 1
         if greatest(claim) < 0 or self._effort < 0:
             return False
-        atom = max(_atoms(claim), key=self._precedence)
+        atom = max(atoms := _atoms(claim), key=self._precedence)
+        atom = max(_quotients_of(atom, atoms), key=_divisor, default=atom)
         scale, rest = divide_terms(claim, atom)
         if least(scale) >= 0 or greatest(scale) <= 0:
             for cases in self._cases(atom, scale, rest, lower=least(scale) >= 0):
@@ -113,9 +114,10 @@ class _Proof:
             extreme = self._extreme(dividend, lower)
             if extreme is not None and extreme is not dividend:
                 yield replaced(floordiv(extreme, divisor))
-            # divisor * atom lies within divisor - 1 below the dividend; the claim is an integer.
-            multiple = dividend - divisor + 1 if lower else dividend
-            yield [scale * multiple + (rest + 1) * divisor - 1]
+            for whole, parts in _divisions_behind(atom, _atoms(scale) | _atoms(rest)):
+                # parts * atom lies within parts - 1 below the whole; the claim is an integer.
+                multiple = whole - parts + 1 if lower else whole
+                yield [scale * multiple + (rest + 1) * parts - 1]
             if lower and least(atom) < 0:
                 yield [*replaced(0), dividend]
         if atom.op == "mod":
@@ -136,6 +138,28 @@ class _Proof:
 
 def _atoms(index: Expr) -> set[Expr]:
     return {factor for term in terms_of(index)[0] for factor in factors_of(term)}
+
+
+def _divisor(quotient: Expr) -> tuple[int, int]:
+    return greatest(quotient.args[1]), quotient.order
+
+
+def _quotients_of(atom: Expr, others: set[Expr]) -> list[Expr]:
+    """Those that divide it further. `n // 2 // 3` is kept as `n // 6`, which hides `n // 2`."""
+    if atom.op != "floordiv" or atom.args[1].op != "const":
+        return []
+    dividend, divisor = atom.args
+    alike = (each for each in others if each.op == "floordiv" and each.args[0] is dividend)
+    return [each for each in alike if each.args[1] % divisor is const(0) and each is not atom]
+
+
+def _divisions_behind(quotient: Expr, others: set[Expr]) -> Iterator[tuple[Expr, Expr]]:
+    """Dividends and divisors that give it: any of `others` that it divides, and then its own."""
+    dividend, divisor = quotient.args
+    for other in sorted(others, key=lambda each: each.order):
+        if _quotients_of(other, {quotient}):
+            yield other, divisor // other.args[1]
+    yield dividend, divisor
 
 
 def _height(index: Expr) -> int:
