@@ -88,8 +88,8 @@ def contraction_of(builder: KernelBuilder) -> Contraction | None:
     match op.anchor:
         case ops.MatMul():
             found = _from_matmul(builder)
-        case ops.Conv() if op.anchor.is_pointwise and _has_channels_apart(builder):
-            found = _from_positions(builder, op.anchor)
+        case ops.Conv() if _is_plain_product(op.anchor) and _has_channels_apart(builder):
+            found = _from_positions(builder)
         case ops.Conv() | ops.Pool():
             found = _from_windows(builder, op.anchor)
         case _:
@@ -179,6 +179,10 @@ def _from_windows(builder: KernelBuilder, anchor: ops.Conv | ops.Pool) -> Contra
     return _build(builder, axes, [*indices, (output, depth.variable, *taps)])
 
 
+def _is_plain_product(anchor: ops.Conv) -> bool:
+    return anchor.groups == 1 and all(window == ops.Window() for window in anchor.windows)
+
+
 def _has_channels_apart(builder: KernelBuilder) -> bool:
     """Whether a convolution's input and result both have neighbouring positions side by side."""
 
@@ -191,7 +195,7 @@ def _has_channels_apart(builder: KernelBuilder) -> bool:
     return has_both and x.element.op == "load" and step(x) == step(builder.output) == 1
 
 
-def _from_positions(builder: KernelBuilder, anchor: ops.Conv) -> Contraction:
+def _from_positions(builder: KernelBuilder) -> Contraction:
     """The weights times the input: filters are the rows, and positions the columns."""
     x, (batch, filters, *spatial) = builder.problem.op.operands[0], builder.output.shape
     depth, rows = new_axis("k", x.shape[1]), _slide(0, filters, filters)
@@ -202,9 +206,8 @@ def _from_positions(builder: KernelBuilder, anchor: ops.Conv) -> Contraction:
         columns = new_axis("column", product(spatial[-joined:]))
         image, *lines = (group.variable for group in groups)
         at = *lines, *unflatten(columns.variable, tuple(spatial[-joined:]))
-        read = (window.position(each, 0) for window, each in zip(anchor.windows, at, strict=True))
         weight = rows.variable, depth.variable, *[as_index(0)] * len(at)
-        indices = (image, rows.variable, *at), weight, (image, depth.variable, *read)
+        indices = (image, rows.variable, *at), weight, (image, depth.variable, *at)
         return _build(builder, (groups, (rows,), depth, columns), indices, swapped=True)
 
     def is_affine(form: Contraction) -> bool:
