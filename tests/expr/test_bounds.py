@@ -72,6 +72,14 @@ def test_tiles_of_a_strided_axis_are_proved_to_end_with_it(pitch):
     assert not known.proves((3 * tile + 3) * pitch, outputs * pitch - 1)
 
 
+def test_a_stride_is_proved_positive_where_its_interval_is_not():
+    lines, width = var("lines", interval=(1, 14)), var("width", interval=(17, 29))
+    plane, channel = lines * (width - 2), var("channel", interval=(0, 99))
+    known = Knowledge().within(channel, 0, 31)
+    assert known.proves(0, channel * plane) and known.proves(channel * plane, 31 * plane)
+    assert not known.proves(channel * plane, 31 * plane - 1)
+
+
 def test_a_range_check_on_a_signed_integer_bounds_its_index():
     signed, unsigned = var("given", I32), var("given", U32)
     known = Knowledge().given(~((signed < 1) | (signed > 9)))

@@ -80,8 +80,8 @@ class _Proof:
         atom = max(atoms := _atoms(claim), key=self._precedence)
         atom = max(_quotients_of(atom, atoms), key=_divisor, default=atom)
         scale, rest = divide_terms(claim, atom)
-        if least(scale) >= 0 or greatest(scale) <= 0:
-            for cases in self._cases(atom, scale, rest, lower=least(scale) >= 0):
+        if sign := self._sign(scale, facts):
+            for cases in self._cases(atom, scale, rest, lower=sign > 0):
                 if all(self.not_negative(case, facts) for case in cases):
                     return True
         return any(
@@ -89,6 +89,12 @@ class _Proof:
             for at, fact in enumerate(facts)
             if (multiple := _multiple_that_cancels(fact, atom, scale)) is not None
         )
+
+    def _sign(self, scale: Expr, facts: tuple[Expr, ...]) -> int:
+        """0 if it may have either. For a stride such as `n * m - 2 * n` it takes a proof."""
+        if least(scale) >= 0 or greatest(scale) <= 0:
+            return 1 if least(scale) >= 0 else -1
+        return next((sign for sign in (1, -1) if self.not_negative(scale * sign, facts)), 0)
 
     def _precedence(self, atom: Expr) -> tuple[int, int, int]:
         """Deeper variables go first, and an atom before those that it is made of."""
