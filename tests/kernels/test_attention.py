@@ -117,3 +117,16 @@ def test_a_scale_after_the_split_joins_the_projection():
     ]
     tensors = {"x": (1, 5, 16), "w": weights(16, 16), "split": [0, 0, 2, 8], "scale": 0.3}
     assert layers(check(om.model(nodes, tensors | {"k": (1, 2, 8, 7)}))) == ["matmul", "matmul"]
+
+
+def test_a_quotient_in_a_mask_stays_exact():
+    """In f32, 41 times the reciprocal of 41 is less than 1."""
+    between = [
+        node("Div", "position length", "ratio"),
+        node("Floor", "ratio", "chunk"),
+        node("Add", "s chunk", "a"),
+        node("Softmax", "a", "p"),
+    ]
+    model = attention(between, {"position": (2, 2, 13, 13), "length": 41.0})
+    positions = np.resize(np.float32([0, 41, 82]), (2, 2, 13, 13))
+    assert "attention" in layers(check(model, inputs={"position": positions}))

@@ -19,6 +19,7 @@ from rivloom.expr import (
     as_dim,
     ceildiv,
     greatest,
+    loads_in,
     minimum,
     product,
     replace_loads,
@@ -34,6 +35,7 @@ from rivloom.kernels.gemm import emit_gemm
 from rivloom.kernels.general import emit_primitive
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.rowwise import emit_rowwise
+from rivloom.loops.ir import Buffer
 
 _CACHE_SHARE = 1 / 3
 """Of the last cache, for the scores. The keys and the values need room as well."""
@@ -135,8 +137,13 @@ def _in_window(node: Node, window: _Window, readers: Mapping[Value, Reader]) -> 
 
 
 def _by_reciprocal(part: Expr) -> Expr | None:
-    """Scores are often divided by the root of the heads' size, and a division is slow."""
-    if part.op == "div" and part.dtype is F32 and part.args[1].op == "const":
-        divisor = part.args[1].value
-        return part.args[0] * (1 / divisor) if 2.0**-64 < abs(divisor) < 2.0**64 else None
-    return None
+    """Scores are often divided by the root of the heads' size, and a division is slow.
+
+    A sum has been rounded many times already. Other quotients, as in a mask, may need to be exact.
+    """
+    if part.op != "div" or part.dtype is not F32 or part.args[1].op != "const":
+        return None
+    dividend, divisor = part.args[0], part.args[1].value
+    has_scores = any(isinstance(found.value, Buffer) for found in loads_in(dividend))
+    is_rounded = has_scores or ops.anchor_result(F32) in dividend.variables
+    return dividend * (1 / divisor) if is_rounded and 2.0**-64 < abs(divisor) < 2.0**64 else None
