@@ -130,6 +130,11 @@ def test_asic61_does_the_everyday_operators_and_conversions(model):
         assert all("lanes" in schedule for schedule in layers(program, "schedule"))
 
 
+def test_a_refusal_names_an_instruction_that_the_target_does_lack():
+    with pytest.raises(rivloom.Error, match=r"such as vmfle\.vv"):
+        rivloom.compile(single("Mod", (40,), (40,), fmod=1), "asic61")
+
+
 def test_a_vector_instruction_with_a_scalar_timing_gets_a_notice(tmp_path):
     (tmp_path / "v.isa").write_text(
         (tools.ROOT / "examples/custom_vector/add_relu.isa")

@@ -109,7 +109,7 @@ class Emitter:
 
     def _begin(self, root: Expr, goal: Goal) -> None:
         if self.selector.choose(root, goal, self.lanes).cost == inf:
-            raise MissingInstructionError(self.selector.explain(root, self.lanes))
+            raise MissingInstructionError(self.selector.explain(root, goal, self.lanes))
         self._fleeting, self._root, self._uses = {}, (root, goal), None
 
     def _resolved(self, value: Expr, goal: Goal) -> Expr:

@@ -251,6 +251,8 @@ def _spread_boolean(value: Expr, site: Site) -> Expr | None:
         and value.args[0].dtype.bits == 8
     ):
         return None  # it is such a comparison of bytes already
+    if value.op == "const":  # the stand-ins for `ne` would fold back into the constant
+        return node("lt", BOOL, (const(0, I8), retype(value, I8)))
     return node("ne", BOOL, (retype(value, I8), const(0, I8)))
 
 

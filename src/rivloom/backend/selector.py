@@ -388,7 +388,7 @@ class Selector:
                     self._introduced.setdefault(part, rank)
                 yield new
 
-    def explain(self, value: Expr, lanes: int) -> str:
+    def explain(self, value: Expr, wanted: Goal, lanes: int) -> str:
         """Names the innermost operation of a lowered expression that cannot be selected."""
         parts = list(walk(value))
         addresses = {part.args[0] for part in parts if part.op in ("load", "store")}
@@ -405,7 +405,7 @@ class Selector:
                 return f"the target has no instruction for {part.op} of {types}" + (
                     f", such as {example}" if (example := self._lacking(part, goal)) else ""
                 )
-        if value.dtype is BOOL:
+        if wanted is Goal.BRANCH:
             return "the target has no branch on a condition, such as bne"
         return f"the target has no registers for {value.dtype}"
 
