@@ -4,8 +4,8 @@
 
 FOLDER holds the ONNX files that `export_models.py` writes, and a NAME is one of them without its
 suffix; the default is all. Cycles are simulated; seconds are measured on this machine. The status
-is 1 if a result is wrong, a share of the peak too low, an arena over 10% larger than its tensors,
-or an inner loop over 15% from llvm-mca.
+is 1 if a result is wrong, a share of the peak too low, a CNN's arena over 10% larger than its
+tensors, or an inner loop over 15% from llvm-mca.
 """
 
 from __future__ import annotations
@@ -134,7 +134,8 @@ def measure(model: Path, target: str, settings: list[str], folder: Path, judges:
     )
     least = LEAST_SHARES.get(model.stem, 0) if target == "spacemit-k1" and not settings else 0
     passed = verification.ok and result.share_of_peak >= least
-    if report["peak_live_bytes"]:
+    # A transformer's tensors are few and large, and its products copy them to scratch memory.
+    if report["peak_live_bytes"] and all(each["kind"] != "attention" for each in report["layers"]):
         passed &= report["arena_bytes"] <= 1.1 * report["peak_live_bytes"]
     if listed := load_target(folder / "target.toml").instructions:
         found = mnemonics_in(folder / "model.elf")

@@ -15,7 +15,7 @@ from rivloom.kernels.prefetch import bandwidth_from
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add
 
-_FEW_STEPS, _MANY_STEPS = 4, 12
+_FEW_STEPS, _MANY_STEPS = 4, 16
 """For each iteration, where its overhead hides behind the arithmetic and where it does not."""
 _MOST_ROWS = {True: 8, False: 14}
 """With vectors and without. More would save few loads, and need more pointers and cache sets."""

@@ -29,7 +29,7 @@ from rivloom.kernels.prefetch import most_in_one_set
 
 _ROWS_IN_USE = 12
 """About those of one tile, and of the next as it is prefetched."""
-_FEWEST_COLUMNS, _MANY_COLUMNS = 128, 512
+_FEWEST_COLUMNS, _MANY_COLUMNS = 128, 768
 """With fewer than the first, a row is not read often enough to repay its copy. From the second on,
 it repays it even where the rows only just fit."""
 
