@@ -18,7 +18,7 @@ from bench.records import (
     Measurement,
     Record,
     Records,
-    digest,
+    model_digest,
     source_digest,
     timing_digest,
 )
@@ -90,7 +90,7 @@ class Contest:
 
     @cached_property
     def _digests(self) -> tuple[str, str]:
-        return digest([self.model]), timing_digest(self.target)
+        return model_digest(self.model), timing_digest(self.target)
 
     def _entry(self, peer: Peer | None, variant: Variant | None) -> tuple[str, str, str, Key]:
         if peer and variant:

@@ -37,9 +37,7 @@ def draw(standings: Sequence[Standing], path: Path) -> None:
     axes.set_xticks(_TICKS, [f"{tick:g}{TIMES}" for tick in _TICKS])
     axes.set_yticks(range(len(shown)), [at.workload.title for at in shown])
     axes.set_ylim(max(len(shown), 1) - 0.5, -0.5)
-    axes.set_xlabel(
-        "Simulated cycles on spacemit-k1, over Rivloom's (left of the line: the peer wins)"
-    )
+    axes.set_xlabel("Simulated cycles on spacemit-k1, as a multiple of Rivloom's")
     entries = [(PEERS[peer].title, "o", colour) for peer, colour in _COLOURS.items()]
     handles = [
         Line2D([], [], label=label, marker=marker, color=colour, linestyle="none")

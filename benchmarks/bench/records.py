@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+import onnx
+
 import rivloom
 from rivloom.targets import Target
 
@@ -96,13 +98,26 @@ class Records:
                 self.add(record)
 
 
-def digest(parts: Iterable[str | Path]) -> str:
+def digest(parts: Iterable[str | bytes | Path]) -> str:
     """Of texts, and of the contents of files."""
     total = hashlib.sha256()
     for part in parts:
-        content = part.read_bytes() if isinstance(part, Path) else part.encode()
+        content = part.read_bytes() if isinstance(part, Path) else part
+        content = content.encode() if isinstance(content, str) else content
         total.update(hashlib.sha256(content).digest())
     return total.hexdigest()[:16]
+
+
+def model_digest(path: Path) -> str:
+    """Leaves out the nodes' metadata, where PyTorch's exporter notes the paths of its own files."""
+    if path.suffix != ".onnx":
+        return digest([path])
+    model = onnx.load(path)
+    graph = model.graph
+    for node in graph.node:
+        node.ClearField("metadata_props")
+    parts = (*model.opset_import, *graph.input, *graph.output, *graph.node, *graph.initializer)
+    return digest(part.SerializeToString(deterministic=True) for part in parts)
 
 
 def timing_digest(target: Target) -> str:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+import onnx
 import pytest
 
 from bench import campaign
 from bench.campaign import Contest, Folders
 from bench.peers import EMX
-from bench.records import OURS, Key, Measurement, Record, Records, timing_digest
+from bench.records import OURS, Key, Measurement, Record, Records, model_digest, timing_digest
 from bench.workloads import WORKLOADS
 from rivloom.targets import load_target
 
@@ -52,3 +53,16 @@ def test_a_change_repeats_only_the_runs_that_it_could_alter(tmp_path, monkeypatc
     assert measured() == [(OURS, 100)]
     monkeypatch.setattr(campaign, "timing_digest", lambda target: "edited")
     assert measured() == [(OURS, 100), ("emx", 1000)]
+
+
+def test_a_models_key_follows_its_weights_and_not_its_exporters_notes(tmp_path):
+    def key_of(model):
+        onnx.save(model, tmp_path / "model.onnx")
+        return model_digest(tmp_path / "model.onnx")
+
+    model = WORKLOADS["matmul_small"].graph.model()
+    original = key_of(model)
+    model.graph.node[0].metadata_props.add(key="stack_trace", value="/home/someone/torch.py")
+    assert key_of(model) == original
+    model.graph.initializer[0].raw_data = bytes(64 * 64 * 4)
+    assert key_of(model) != original
