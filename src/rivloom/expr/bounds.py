@@ -70,10 +70,17 @@ class _Proof:
     def __init__(self, knowledge: Knowledge) -> None:
         self._ranges = knowledge.ranges
         self._effort = _EFFORT
+        self._settled: dict[tuple[Expr, tuple[Expr, ...]], bool] = {}
+        """Different orders of elimination lead to the same claims."""
 
     def not_negative(self, claim: Expr, facts: tuple[Expr, ...]) -> bool:
         if least(claim) >= 0:
             return True
+        if (claim, facts) not in self._settled:
+            self._settled[claim, facts] = self._search(claim, facts)
+        return self._settled[claim, facts]
+
+    def _search(self, claim: Expr, facts: tuple[Expr, ...]) -> bool:
         self._effort -= 1
         if greatest(claim) < 0 or self._effort < 0:
             return False
