@@ -72,6 +72,15 @@ def test_tiles_of_a_strided_axis_are_proved_to_end_with_it(pitch):
     assert not known.proves((3 * tile + 3) * pitch, outputs * pitch - 1)
 
 
+@pytest.mark.parametrize("pitch", [5000, var("pitch", interval=(1, 50))])
+def test_a_row_counted_through_a_ranged_batch_is_proved_to_lie_in_an_image(pitch):
+    tile, row = var("tile", interval=(0, 999)), var("row", interval=(0, 5))
+    known = Knowledge().within(tile, 0, 308 * N // 6 - 1).within(row, 0, 5)
+    image = (6 * tile + row) // 308
+    assert known.proves((image + 1) * pitch, N * pitch)
+    assert not known.proves((image + 1) * pitch, N * pitch - 1)
+
+
 def test_a_stride_is_proved_positive_where_its_interval_is_not():
     lines, width = var("lines", interval=(1, 14)), var("width", interval=(17, 29))
     plane, channel = lines * (width - 2), var("channel", interval=(0, 99))

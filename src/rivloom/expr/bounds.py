@@ -23,7 +23,7 @@ from rivloom.expr.index import (
 )
 from rivloom.expr.node import TRUE, Expr, const
 
-_EFFORT = 2000
+_EFFORT = 8000
 """Steps allowed for one proof, which bounds the time that a hopeless one can take."""
 
 
@@ -109,7 +109,7 @@ class _Proof:
         return max(depths, default=0), _height(atom), atom.order
 
     def _cases(self, atom: Expr, scale: Expr, rest: Expr, lower: bool) -> Iterator[list[Expr]]:
-        """Sets of claims without `atom`, any of which implies `scale * atom + rest >= 0`."""
+        """Sets of simpler claims, any of which implies `scale * atom + rest >= 0`."""
 
         def replaced(*bounds: Dim) -> list[Expr]:
             return [scale * bound + rest for bound in bounds]
@@ -133,6 +133,10 @@ class _Proof:
                 yield [scale * multiple + (rest + 1) * parts - 1]
             if lower and least(atom) < 0:
                 yield [*replaced(0), dividend]
+            # Rounding to an integer gains most where the claim is counted in units of the scale.
+            if (unit := scale if lower else -scale) is not const(1):
+                units, remainder = divide_terms(rest, unit)
+                yield [remainder, units + atom if lower else units - atom]
         if atom.op == "mod":
             yield replaced(atom.args[0] - atom.args[1] * floordiv(*atom.args))
         yield replaced(least(atom) if lower else greatest(atom))
