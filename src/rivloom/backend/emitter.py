@@ -142,8 +142,8 @@ class Emitter:
             if key not in self._fleeting:
                 self._fleeting[key] = self._produce(value, goal, into)
             return self._fleeting[key]
-        if goal is Goal.X and value.op == "const":
-            level = self._level_of_constants()
+        if goal is Goal.X and _takes_one_step(value):
+            level = max(level, self._level_of_cheap_values())
         for scope in self.scopes[level:]:
             if key in scope.known:
                 return scope.known[key]
@@ -154,8 +154,8 @@ class Emitter:
             self.scopes[-1].known[key] = result = self._produce(value, goal, None)
         return result
 
-    def _level_of_constants(self) -> int:
-        """An integer is as quickly made as reloaded, so it is kept over innermost loops only."""
+    def _level_of_cheap_values(self) -> int:
+        """What is as quickly made as reloaded is kept over innermost loops only."""
         loops = [at for at, scope in enumerate(self.scopes) if scope.is_loop]
         if loops and self.scopes[loops[-1]].is_innermost:
             loops.pop()
@@ -234,6 +234,13 @@ class Emitter:
 
     def _cost(self, value: Expr) -> float:
         return self.selector.choose(value, home_of(value), self.lanes).cost
+
+
+def _takes_one_step(value: Expr) -> bool:
+    """Whether it is a constant, or a variable plus one."""
+    return value.op == "const" or (
+        value.op == "add" and [a.op for a in value.args] == ["var", "const"]
+    )
 
 
 def _outermost_access(value: Expr) -> Expr:

@@ -72,14 +72,16 @@ def _live_out(
             exposed[block].difference_update(writes)
             exposed[block].update(reads)
             written[block].update(writes)
-    successors = function.successors()
     leaving: dict[Block, set[Register]] = {block: set() for block in function.blocks}
-    changed = True
-    while changed:
-        changed = False
-        for block in reversed(function.blocks):
-            needed = leaving[block].union(*(exposed[each] for each in successors[block]))
-            if len(needed) > len(leaving[block]):
-                leaving[block], changed = needed, True
-                exposed[block] |= needed - written[block]
+    predecessors: dict[Block, list[Block]] = {block: [] for block in function.blocks}
+    for block, following in function.successors().items():
+        for each in following:
+            predecessors[each].append(block)
+    pending = [(block, exposed[block]) for block in function.blocks]
+    while pending:
+        block, needed = pending.pop()
+        for earlier in predecessors[block]:
+            if new := needed - leaving[earlier]:
+                leaving[earlier] |= new
+                pending.append((earlier, new - written[earlier]))
     return leaving

@@ -11,7 +11,7 @@ from math import ceil
 
 from rivloom.backend.selector import Selector
 from rivloom.expr import Dim, Expr, as_dim, binary, fma, greatest, linear_in, minimum, substitute
-from rivloom.graph.ops import MatMul, Window, anchor_result, identity_of
+from rivloom.graph.ops import Conv, Pool, Window, anchor_result, identity_of
 from rivloom.kernels.contraction import Contraction, Point, contraction_of
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.nest import Axis, Nest, emit_nest, new_axis
@@ -23,8 +23,12 @@ _BYTES_WITHOUT_A_CACHE = 4096
 
 
 def planar_kernel(problem: Problem, selector: Selector) -> Solution | None:
-    builder = KernelBuilder(problem, selector)
-    contraction = None if isinstance(problem.op.anchor, MatMul) else contraction_of(builder)
+    anchor, operands = problem.op.anchor, problem.op.operands
+    if not isinstance(anchor, Conv | Pool) or not operands[0].element.dtype.is_float:
+        return None
+    if isinstance(anchor, Conv) and anchor.groups != operands[0].shape[1]:
+        return None
+    contraction = contraction_of(builder := KernelBuilder(problem, selector))
     if contraction is None or contraction.groups or not _is_suited(contraction):
         return None
     *outer, down, along = contraction.slides
@@ -54,7 +58,7 @@ def _is_suited(contraction: Contraction) -> bool:
     has_one_channel = contraction.columns.stop == contraction.depth.stop == 1
     if not (contraction.is_channelwise or has_one_channel) or left.op != "load" or len(slides) < 2:
         return False
-    if not left.dtype.is_float or left.dtype is not contraction.accumulator:
+    if left.dtype is not contraction.accumulator:
         return False
     sizes = [slide.inputs for slide in slides[-2:]]
     if contraction.taps > _MOST_TAPS or any(slide.window != Window() for slide in slides[:-2]):
