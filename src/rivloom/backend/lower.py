@@ -30,7 +30,7 @@ def can_fail(function: ir.Function) -> bool:
 def lower_kernel(function: ir.Function, selector: Selector) -> MachineFunction:
     function = legalized(function, selector.target.instruction_set)
     pointers = {buffer: var(f"&{buffer}") for buffer in function.buffers}
-    parameters = [*pointers.values(), *function.dims]
+    parameters = [*pointers.values(), *function.dims, *function.constants]
     if len(parameters) > len(abi.ARGUMENTS):
         raise MissingInstructionError(
             f"it needs {len(parameters)} tensors and dimensions, and there are registers for "
@@ -242,6 +242,7 @@ class Lowering:
     def _call(self, call: ir.Call) -> None:
         emitter = self.emitter
         values = [*(self._pointers[buffer] for buffer in call.buffers), *call.function.dims]
+        values += map(const, call.constants)
         registers = abi.ARGUMENTS[: len(values)]
         for value, register in zip(values, registers, strict=True):
             emitter.compute(self.addressing.lower(value), into=register)

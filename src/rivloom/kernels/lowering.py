@@ -3,9 +3,11 @@ calls them on the model's tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from rivloom.backend import abi
 from rivloom.backend.selector import Selector
 from rivloom.compiled import Argument, Call, Layer, Location
 from rivloom.expr import (
@@ -50,6 +52,7 @@ from rivloom.kernels.weights import WeightPool
 from rivloom.kernels.winograd import winograd_kernel
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
+from rivloom.loops.lift import lift_constants
 from rivloom.progress import Advance, task
 
 KERNELS = (
@@ -125,6 +128,17 @@ def _reported(call: ir.Call, places: Mapping[ir.Buffer, ir.Place]) -> Call:
     return Call(call.function.name, tuple(arguments))
 
 
+_Callee = tuple[ir.Function, tuple[int, ...]]
+"""With the values of its constants."""
+
+
+def _outline(op: ops.Fused) -> Hashable:
+    """What two quantized layers have in common if they may differ only in their constants."""
+    dtype = op.epilogue.element.dtype
+    is_quantized = op.anchor is not None and dtype.is_integer and dtype.bits <= 16
+    return (op.anchor, op.operands[0].type, op.epilogue.type) if is_quantized else op
+
+
 class _Lowering:
     def __init__(
         self,
@@ -145,9 +159,13 @@ class _Lowering:
         self._all_buffers: list[ir.Buffer] = []
         self._buffers: dict[Value, ir.Buffer] = {}
         self._places: dict[ir.Buffer, ir.Place] = {}
-        self._solutions: dict[Problem, tuple[Solution, tuple[ir.Function, ...]]] = {}
+        self._solutions: dict[Problem, tuple[Solution, tuple[_Callee, ...]]] = {}
         self._functions: dict[tuple[tuple[ir.Buffer, ...], ir.Block], ir.Function] = {}
         self._steps: list[Step] = []
+        self._variants: dict[Hashable, set[ops.Fused]] = defaultdict(set)
+        for node in model.graph.walk():
+            if isinstance(node.op, ops.Fused):
+                self._variants[_outline(node.op)].add(node.op)
 
     def lower(self) -> Lowered:
         graph = self._model.graph
@@ -282,11 +300,11 @@ class _Lowering:
         )
         layer = f"layer {node.sources[0]!r}" if node.sources else f"an added {solution.kind}"
         calls = []
-        for kernel, function in zip(solution.kernels, functions, strict=True):
+        for kernel, (function, constants) in zip(solution.kernels, functions, strict=True):
             buffers = tuple(self._argument(node, *item) for item in kernel.parameters.items())
             whole = self._whole_of(node.output)
             keeps = (result,) if whole in self._begun else ()
-            calls.append(ir.Call(function, buffers, layer, keeps))
+            calls.append(ir.Call(function, buffers, layer, keeps, constants))
             self._builder.emit(calls[-1])
             self._begun.add(whole)
         if functions:
@@ -294,26 +312,30 @@ class _Lowering:
             self._builder.emit(ir.Mark(mark))
             self._steps.append(Step(node, solution, tuple(calls), result, output, mark))
 
-    def _solve(self, problem: Problem) -> tuple[Solution, tuple[ir.Function, ...]]:
+    def _solve(self, problem: Problem) -> tuple[Solution, tuple[_Callee, ...]]:
         if problem not in self._solutions:
             found = (kernel(problem, self._selector) for kernel in KERNELS)
             solution = next(filter(None, found), None) or general_kernel(problem, self._selector)
-            functions = tuple(self._function(solution.kind, each) for each in solution.kernels)
+            lifts = len(self._variants[_outline(problem.op)]) > 1
+            functions = tuple(self._callee(solution.kind, each, lifts) for each in solution.kernels)
             self._solutions[problem] = solution, functions
         return self._solutions[problem]
 
-    def _function(self, kind: str, kernel: Kernel) -> ir.Function:
+    def _callee(self, kind: str, kernel: Kernel, lifts: bool) -> _Callee:
         """Kernels that come out the same are one function."""
-        key = tuple(kernel.parameters), kernel.body
+        body, constants = lift_constants(kernel.body) if lifts else (kernel.body, {})
+        if len(kernel.parameters) + len(self._dims) + len(constants) > len(abi.ARGUMENTS):
+            body, constants = kernel.body, {}
+        key = tuple(kernel.parameters), body
         if key not in self._functions:
             used: set[Expr] = set()
-            for statement in ir.walk_block(kernel.body):
+            for statement in ir.walk_block(body):
                 used.update(*(each.variables for each in ir.expressions_of(statement)))
             dims = tuple(dim for dim in self._dims if dim in used)
             self._functions[key] = ir.Function(
-                f"{kind}_{len(self._functions)}", key[0], dims, kernel.body
+                f"{kind}_{len(self._functions)}", key[0], dims, body, tuple(constants)
             )
-        return self._functions[key]
+        return self._functions[key], tuple(constants.values())
 
     def _argument(self, node: Node, formal: ir.Buffer, parameter: Parameter) -> ir.Buffer:
         if isinstance(parameter, Output):

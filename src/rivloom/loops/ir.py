@@ -144,6 +144,8 @@ class Call:
     """How messages and comments refer to the layer that it computes."""
     keeps: tuple[Buffer, ...] = ()
     """Buffers of which it writes a part, beside what earlier calls have written."""
+    constants: tuple[int, ...] = ()
+    """The values of the function's."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,8 @@ class Function:
     dims: tuple[Expr, ...]
     """The model's symbolic dimensions that it needs."""
     body: Block
+    constants: tuple[Expr, ...] = ()
+    """Index variables that each call gives a value of its own."""
 
 
 @dataclass(frozen=True)

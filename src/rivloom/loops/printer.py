@@ -19,7 +19,9 @@ def format_module(module: ir.Module) -> str:
 def format_function(
     function: ir.Function, places: Mapping[ir.Buffer, ir.Place] | None = None
 ) -> str:
-    lines = [f"function {function.name}({', '.join(map(str, function.dims))}):"]
+    lines = [
+        f"function {function.name}({', '.join(map(str, function.dims + function.constants))}):"
+    ]
     for buffer in function.buffers:
         where = ""
         if place := (places or {}).get(buffer):
@@ -60,6 +62,7 @@ def _heading(statement: ir.Statement) -> str:
         case ir.Fail(status):
             return f"fail {status.name}"
         case ir.Call(function, buffers, layer):
-            return f"{function.name}({', '.join(map(str, buffers))})  # {one_line(layer)}"
+            arguments = map(str, (*buffers, *statement.constants))
+            return f"{function.name}({', '.join(arguments)})  # {one_line(layer)}"
         case ir.Mark(name):
             return f"mark {name}"

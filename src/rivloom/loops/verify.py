@@ -10,7 +10,7 @@ from rivloom.loops import ir
 
 def verify_function(function: ir.Function, defines_dims: bool = False) -> None:
     """Variables are defined once and before use, types agree, and vectors stay in vector code."""
-    dims = set() if defines_dims else set(function.dims)
+    dims = set() if defines_dims else {*function.dims, *function.constants}
     _Verifier(function, dims).block(function.body, dims, 0)
 
 

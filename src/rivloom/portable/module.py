@@ -42,6 +42,7 @@ class _Writer:
     def kernel(self, kernel: ir.Function) -> str:
         parameters = [f"{_pointer(b.dtype, b.writable)}restrict {b}" for b in kernel.buffers]
         parameters += [f"ptrdiff_t {self.dims[dim]}" for dim in kernel.dims]
+        parameters += [f"ptrdiff_t {each}" for each in kernel.constants]
         heading = f"KERNEL int {kernel.name}({', '.join(parameters) or 'void'})"
         return self._function(heading, [], kernel, map(str, kernel.buffers))
 
@@ -71,7 +72,8 @@ class _Writer:
     def _function(
         self, heading: str, first: list[str], function: ir.Function, taken: Iterable[str]
     ) -> str:
-        body = Body(function, self.dims, self.functions, self._interface, taken).lines()
+        names = self.dims | {each: str(each) for each in function.constants}
+        body = Body(function, names, self.functions, self._interface, taken).lines()
         last = "return status;" if function is self.module.entry else "return 0;"
         return "".join(
             [f"{heading} {{\n", *(f"    {line}\n" for line in (*first, *body, last)), "}"]
@@ -86,6 +88,7 @@ class _Writer:
             return
         kernel = statement.function
         arguments = [*map(str, statement.buffers), *(self.dims[dim] for dim in kernel.dims)]
+        arguments += map(str, statement.constants)
         yield f"/* {self.comment(statement.layer)} */"
         yield f"if ((status = {kernel.name}({', '.join(arguments)}))) return status;"
 
