@@ -5,6 +5,9 @@
 
 size_t bench_heap_bytes;
 _Thread_local int errno;
+uintptr_t __stack_chk_guard;
+
+void __stack_chk_fail(void) { __builtin_trap(); }
 
 // The simulator calls a function with this as its return address, and stops on arriving here.
 void bench_return(void) { __builtin_trap(); }
