@@ -25,8 +25,8 @@ _CACHE_SHARE = 0.6
 """How much of a cache the block that should stay in it may fill."""
 _PRICE_OF_A_RUN = 0.01
 """The share of the cycles that another copy of the tile's code must save."""
-_EXPOSED, _MOST_HIDDEN = 0.2, 0.8
-"""The share of a transfer that stays exposed, and of the arithmetic that can hide one."""
+_EXPOSED = 0.2
+"""The share of a transfer that stays exposed even where there is arithmetic enough to hide it."""
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,9 @@ class _Model:
         runs = tile_runs(self._contraction.width, schedule.rows)
         line = sum(greatest(run.count) * self._tile_cycles(run, schedule) for run in runs)
         work = self._panels * self._lines * line
-        transfers = self._transfer_cycles(schedule)
-        cycles = work + sum(max(_EXPOSED * each, each - _MOST_HIDDEN * work) for each in transfers)
+        transfers = list(self._transfer_cycles(schedule))
+        excess = max((each - work for each in transfers), default=0)
+        cycles = work + _EXPOSED * sum(transfers) + (1 - _EXPOSED) * max(excess, 0)
         return cycles * (1 + _PRICE_OF_A_RUN * len(runs))
 
     def _tile_cycles(self, run: Run, schedule: GemmSchedule) -> float:
