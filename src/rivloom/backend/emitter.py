@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import inf
 
+from rivloom.backend.explain import explain
 from rivloom.backend.idioms import Idioms
 from rivloom.backend.machine import V0, ZERO, Argument, Block, Operation, Register, VectorState
 from rivloom.backend.patterns import GOALS, Goal, bits_of, stripped
@@ -109,7 +110,7 @@ class Emitter:
 
     def _begin(self, root: Expr, goal: Goal) -> None:
         if self.selector.choose(root, goal, self.lanes).cost == inf:
-            raise MissingInstructionError(self.selector.explain(root, goal, self.lanes))
+            raise MissingInstructionError(explain(self.selector, root, goal, self.lanes))
         self._fleeting, self._root, self._uses = {}, (root, goal), None
 
     def _resolved(self, value: Expr, goal: Goal) -> Expr:

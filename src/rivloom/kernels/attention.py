@@ -34,6 +34,7 @@ from rivloom.graph.views import unflatten
 from rivloom.kernels.gemm import emit_gemm
 from rivloom.kernels.general import emit_primitive
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
+from rivloom.kernels.prefetch import spread_pitch
 from rivloom.kernels.rowwise import emit_rowwise
 from rivloom.loops.ir import Buffer
 
@@ -82,10 +83,8 @@ def _block_size(builder: KernelBuilder, queries: Dim, scores: Value) -> int:
 
 
 def _scores(builder: KernelBuilder, value: Value, most_rows: int, rows: Dim) -> Formula:
-    """Stages work in place. Rows are an odd number of lines apart, to use all of a cache's sets."""
-    caches, keys = builder.target.caches, value.shape[-1]
-    line = max((caches[0].line or 0) * 8 // value.dtype.bits, 1) if caches else 1
-    pitch = (greatest(ceildiv(keys, line)) | bool(caches)) * line
+    """Stages work in place."""
+    pitch = spread_pitch(builder, greatest(keys := value.shape[-1]), value.dtype)
     buffer = builder.scratch(f"scores_{value.dtype}", value.dtype, most_rows * pitch)
     row, key = axes_of((rows, keys))
     return Formula((rows, keys), buffer[row * pitch + key])

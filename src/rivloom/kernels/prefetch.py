@@ -14,6 +14,7 @@ from typing import NamedTuple
 from rivloom.expr import (
     LANE,
     Dim,
+    DType,
     Expr,
     as_dim,
     as_index,
@@ -51,6 +52,13 @@ def bandwidth_from(target: Target, source: Memory) -> float:
     """Bytes a cycle into the caches, given that only so many lines can be on their way."""
     in_flight = target.core.outstanding_misses * (target.caches[0].line or 1)
     return min(source.bandwidth, in_flight / source.latency)
+
+
+def spread_pitch(builder: KernelBuilder, elements: int, dtype: DType) -> int:
+    """Room for that many, in an odd number of lines: pieces so far apart use all a cache's sets."""
+    caches = builder.target.caches
+    line = max((caches[0].line or 0) * 8 // dtype.bits, 1) if caches else 1
+    return (ceil(elements / line) | bool(caches)) * line
 
 
 def most_in_one_set(cache: Memory, count: int, pitch: int, size: int = 1) -> int:

@@ -43,7 +43,7 @@ from rivloom.kernels.gemm import emit_gemm
 from rivloom.kernels.general import emit_primitive
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.lanes import Lanes
-from rivloom.kernels.prefetch import line_bytes, prefetch
+from rivloom.kernels.prefetch import line_bytes, prefetch, spread_pitch
 from rivloom.kernels.tiles import Epilogue
 from rivloom.kernels.winograd_matrices import TAPS
 from rivloom.kernels.winograd_schedule import WinogradSchedule, choose_winograd_schedule
@@ -118,8 +118,7 @@ class _Winograd:
         """For each point, a matrix of tiles by channels. Each starts in another set of a cache."""
         builder, schedule = self.lanes.builder, self.schedule
         shape = schedule.form.size**2, schedule.line_block * schedule.tiles, greatest(channels)
-        line = (builder.target.caches[0].line or 4) // 4
-        pitch = (ceil(shape[1] * shape[2] / line) | 1) * line
+        pitch = spread_pitch(builder, shape[1] * shape[2], F32)
         point, tile, channel = axes_of(shape)
         buffer = builder.scratch(name, F32, shape[0] * pitch)
         return Formula(shape, buffer[point * pitch + tile * shape[2] + channel])
