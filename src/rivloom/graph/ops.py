@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from rivloom.expr import Dim, DType, Expr, as_dim, const, least, product, substitute, var
+from rivloom.expr import Dim, DType, Expr, as_dim, const, least, load, product, substitute, var
 from rivloom.expr.dtypes import BOOL, I32, U8
 from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value, axes_of
 
@@ -349,6 +349,11 @@ class Formula:
 
     def at(self, index: Sequence[Dim]) -> Expr:
         return substitute(self.element, dict(zip(axes_of(self.shape), index, strict=True)))
+
+
+def whole_of(value: Value, position: int = 0) -> Formula:
+    """The formula that reads a node's input at that position, element for element."""
+    return Formula(value.shape, load(position, value.dtype, *axes_of(value.shape)))
 
 
 def anchor_result(dtype: DType) -> Expr:

@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rivloom.expr import Dim, as_dim, load, loads_in
+from rivloom.expr import Dim, as_dim, loads_in
 from rivloom.graph import ops
-from rivloom.graph.ir import Graph, Node, Value, axes_of
+from rivloom.graph.ir import Graph, Node, Value
 from rivloom.graph.passes.layout import Layouts
 
 
@@ -60,5 +60,5 @@ def _read_whole(operand: ops.Formula, node: Node) -> Value | None:
     if operand.element.op != "load":
         return None
     value = node.inputs[operand.element.value]
-    whole = load(operand.element.value, value.dtype, *axes_of(value.shape))
+    whole = ops.whole_of(value, operand.element.value).element
     return value if operand.element is whole and operand.type == value.type else None

@@ -31,10 +31,10 @@ from rivloom.graph.builder import softmax_of
 from rivloom.graph.ir import Node, Value, axes_of
 from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.views import unflatten
+from rivloom.kernels.caches import balanced, spread_pitch
 from rivloom.kernels.gemm import emit_gemm
 from rivloom.kernels.general import emit_primitive
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
-from rivloom.kernels.prefetch import spread_pitch
 from rivloom.kernels.rowwise import emit_rowwise
 from rivloom.loops.ir import Buffer
 
@@ -79,7 +79,7 @@ def _block_size(builder: KernelBuilder, queries: Dim, scores: Value) -> int:
     caches = builder.caches()
     room = int(caches[-1].size * _CACHE_SHARE) if caches else 0
     fitting = max(room * 8 // (greatest(scores.shape[-1]) * scores.dtype.bits), _FEWEST_ROWS)
-    return greatest(ceildiv(greatest(queries), greatest(ceildiv(greatest(queries), fitting))))
+    return balanced(greatest(queries), fitting)
 
 
 def _scores(builder: KernelBuilder, value: Value, most_rows: int, rows: Dim) -> Formula:

@@ -34,6 +34,7 @@ from rivloom.expr.dtypes import F32, I32
 from rivloom.expr.index import dot
 from rivloom.graph.ops import anchor_result, identity_of
 from rivloom.graph.views import strides_of
+from rivloom.kernels.caches import balanced
 from rivloom.kernels.contraction import Contraction, Point, contraction_of
 from rivloom.kernels.kernel import KernelBuilder, Packed, Problem, Solution
 from rivloom.kernels.lanes import Lanes, lanes_for
@@ -191,7 +192,7 @@ def _panels_in_block(contraction: Contraction, lanes: Lanes, rows: int) -> int:
     vectors = (line.span + line.stride) * ((rows - 1) * width.stride + width.span) + rows
     size = vectors * lanes.count * loads_in(contraction.left)[0].dtype.bits // 8
     fitting = max(caches[0].size // 2 // size, 1)
-    return ceil(panels / ceil(panels / fitting))
+    return balanced(panels, fitting)
 
 
 def _emit(contraction: Contraction, lanes: Lanes, rows: int) -> None:

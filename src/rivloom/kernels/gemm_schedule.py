@@ -8,10 +8,10 @@ from functools import partial
 from math import ceil, inf, lcm, prod
 
 from rivloom.expr import Expr, greatest, loads_in, var, vector_var
+from rivloom.kernels.caches import balanced, bandwidth_from
 from rivloom.kernels.contraction import Contraction
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.lanes import Lanes, lanes_for
-from rivloom.kernels.prefetch import bandwidth_from
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add
 
@@ -73,12 +73,6 @@ def _step(contraction: Contraction, in_vectors: bool) -> Expr:
     return multiply_add(var("a", dtype), vector_var("b", dtype), total)
 
 
-def _balanced(total: int, limit: int, multiple: int = 1) -> int:
-    """The size of equal parts of at most about `limit`."""
-    parts = ceil(total / max(limit // multiple * multiple, multiple))
-    return min(ceil(total / parts / multiple) * multiple, total)
-
-
 class _Model:
     """Cycles for one group, at one vector width."""
 
@@ -128,7 +122,7 @@ class _Model:
             for multiple in (whole_lines, unroll) if fitting < whole_lines else (whole_lines,):
                 sizes = range(fitting // multiple * multiple, fitting // 2, -multiple)
                 divisor = next((size for size in sizes if self._depth % size == 0), None)
-                blocks.add(divisor or _balanced(self._depth, fitting, multiple))
+                blocks.add(divisor or balanced(self._depth, fitting, multiple))
         return blocks
 
     def _row_blocks(self, rows: int) -> set[int]:
@@ -136,7 +130,7 @@ class _Model:
         fitting = (
             int(c.size * _CACHE_SHARE / self._bytes_per_unit(rows)) for c in self._caches[1:]
         )
-        return {extent, *(_balanced(extent, count) for count in fitting)}
+        return {extent, *(balanced(extent, count) for count in fitting)}
 
     def _bytes_per_unit(self, rows: int) -> int:
         """The input, the partial sums and the output that one line or tile adds to a row block."""

@@ -18,7 +18,6 @@ from rivloom.expr import (
     cast,
     greatest,
     least,
-    load,
     maximum,
     minimum,
     product,
@@ -26,7 +25,7 @@ from rivloom.expr import (
 from rivloom.expr.dtypes import I32, INDEX
 from rivloom.graph import ops
 from rivloom.graph.interpreter import compact
-from rivloom.graph.ir import Graph, Model, Node, Value, axes_of
+from rivloom.graph.ir import Graph, Model, Node, Value
 from rivloom.graph.parts import Part, parts_of, scattered_into
 from rivloom.graph.passes.layout import Layouts, Order
 from rivloom.graph.views import strides_of
@@ -269,7 +268,7 @@ class _Lowering:
         for source, output in zip(sources, node.outputs, strict=False):
             if source.data is None and self._buffer_of(source) is self._buffer_of(output):
                 continue
-            whole = ops.Formula(source.shape, load(0, source.dtype, *axes_of(source.shape)))
+            whole = ops.whole_of(source)
             stand_in = Value("", output.type)
             self._alias([stand_in], [output])
             self._fused(Node(ops.Fused(None, (), whole), (source,), (stand_in,), node.sources))

@@ -27,10 +27,11 @@ from rivloom.expr import (
 from rivloom.expr.index import dot
 from rivloom.graph.ir import Shape
 from rivloom.graph.views import strides_of
+from rivloom.kernels.caches import most_in_one_set
 from rivloom.kernels.contraction import Contraction, Point, Weights
 from rivloom.kernels.gemm_schedule import GemmSchedule
 from rivloom.kernels.kernel import KernelBuilder, Packed
-from rivloom.kernels.prefetch import line_bytes, most_in_one_set, prefetch
+from rivloom.kernels.prefetch import line_bytes, prefetch
 from rivloom.kernels.tiles import panel_count
 from rivloom.loops.ir import Buffer
 

@@ -12,12 +12,12 @@ from math import ceil
 from rivloom.backend.selector import Selector
 from rivloom.expr import Dim, Expr, as_dim, binary, fma, greatest, linear_in, minimum, substitute
 from rivloom.graph.ops import Conv, Pool, Window, anchor_result, identity_of
+from rivloom.graph.passes.layout import MOST_PLANAR_TAPS
+from rivloom.kernels.caches import balanced
 from rivloom.kernels.contraction import Contraction, Point, contraction_of
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.nest import Axis, Nest, emit_nest, new_axis
 
-_MOST_TAPS = 25
-"""Each weight stays in a register."""
 _FEWEST_POSITIONS = 8
 _BYTES_WITHOUT_A_CACHE = 4096
 
@@ -61,7 +61,9 @@ def _is_suited(contraction: Contraction) -> bool:
     if left.dtype is not contraction.accumulator:
         return False
     sizes = [slide.inputs for slide in slides[-2:]]
-    if contraction.taps > _MOST_TAPS or any(slide.window != Window() for slide in slides[:-2]):
+    if contraction.taps > MOST_PLANAR_TAPS or any(
+        slide.window != Window() for slide in slides[:-2]
+    ):
         return False
     steps = (linear_in(each.args[0], slides[-1].variable) for each in (left, contraction.place))
     is_dense = all(step is not None and as_dim(step[0]) == 1 for step in steps)
@@ -76,7 +78,7 @@ def _block_of_lines(builder: KernelBuilder, contraction: Contraction) -> int:
     room = caches[0].size // 2 if caches else _BYTES_WITHOUT_A_CACHE
     inputs = room * 8 // (greatest(along.inputs) * contraction.left.dtype.bits)
     fitting = max((inputs - down.window.span) // down.window.stride + 1, down.window.span)
-    return ceil(outputs / ceil(outputs / fitting))
+    return balanced(outputs, fitting)
 
 
 class _Frame:

@@ -6,7 +6,6 @@ ask for the next one's operands all at once: each iteration of its inner loop as
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import ceil
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from typing import NamedTuple
 from rivloom.expr import (
     LANE,
     Dim,
-    DType,
     Expr,
     as_dim,
     as_index,
@@ -28,7 +26,6 @@ from rivloom.expr import (
 from rivloom.expr.index import constant_of
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.loops import ir
-from rivloom.targets.model import Memory, Target
 
 LINES_AHEAD = 16
 """How far a stream is fetched ahead of its use: enough to keep every miss slot busy."""
@@ -46,27 +43,6 @@ def line_bytes(builder: KernelBuilder) -> int:
     """The size of a cache line, or 0 if the target has no use or no instruction for prefetches."""
     caches = builder.target.caches
     return (caches[0].line or 0) if caches and builder.selector.prefetch_step else 0
-
-
-def bandwidth_from(target: Target, source: Memory) -> float:
-    """Bytes a cycle into the caches, given that only so many lines can be on their way."""
-    in_flight = target.core.outstanding_misses * (target.caches[0].line or 1)
-    return min(source.bandwidth, in_flight / source.latency)
-
-
-def spread_pitch(builder: KernelBuilder, elements: int, dtype: DType) -> int:
-    """Room for that many, in an odd number of lines: pieces so far apart use all a cache's sets."""
-    caches = builder.target.caches
-    line = max((caches[0].line or 0) * 8 // dtype.bits, 1) if caches else 1
-    return (ceil(elements / line) | bool(caches)) * line
-
-
-def most_in_one_set(cache: Memory, count: int, pitch: int, size: int = 1) -> int:
-    """The most lines that compete for a set, of `count` pieces of `size` bytes, `pitch` apart."""
-    line = cache.line or 1
-    pieces = (range(at * pitch // line, (at * pitch + size - 1) // line + 1) for at in range(count))
-    sets = cache.size // (cache.ways or 1) // line
-    return max(Counter(each % sets for each in set().union(*pieces)).values(), default=0)
 
 
 def prefetch(builder: KernelBuilder, value: Expr, lanes: int = 1, to_the_end: bool = False) -> None:

@@ -21,11 +21,11 @@ from rivloom.expr import (
 )
 from rivloom.expr.index import dot, product
 from rivloom.graph.views import strides_of
+from rivloom.kernels.caches import most_in_one_set
 from rivloom.kernels.contraction import Contraction, Point, join_slides
 from rivloom.kernels.gemm_schedule import GemmSchedule
 from rivloom.kernels.kernel import Allowance, KernelBuilder
 from rivloom.kernels.nest import Nest, emit_nest, new_axis
-from rivloom.kernels.prefetch import most_in_one_set
 
 _ROWS_IN_USE = 12
 """About those of one tile, and of the next as it is prefetched."""

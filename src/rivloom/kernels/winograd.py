@@ -38,12 +38,13 @@ from rivloom.expr.dtypes import F32
 from rivloom.graph import ops
 from rivloom.graph.ir import TensorType, axes_of
 from rivloom.graph.ops import Formula, Fused, anchor_result
+from rivloom.kernels.caches import spread_pitch
 from rivloom.kernels.contraction import Contraction, contraction_of, substituted
 from rivloom.kernels.gemm import emit_gemm
 from rivloom.kernels.general import emit_primitive
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.lanes import Lanes
-from rivloom.kernels.prefetch import line_bytes, prefetch, spread_pitch
+from rivloom.kernels.prefetch import line_bytes, prefetch
 from rivloom.kernels.tiles import Epilogue
 from rivloom.kernels.winograd_matrices import TAPS
 from rivloom.kernels.winograd_schedule import WinogradSchedule, choose_winograd_schedule

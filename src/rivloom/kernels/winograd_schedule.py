@@ -8,10 +8,10 @@ from math import ceil
 
 from rivloom.expr import fma, greatest, var, vector_var
 from rivloom.expr.dtypes import F32
+from rivloom.kernels.caches import bandwidth_from
 from rivloom.kernels.contraction import Contraction
 from rivloom.kernels.kernel import Allowance
 from rivloom.kernels.lanes import Lanes
-from rivloom.kernels.prefetch import bandwidth_from
 from rivloom.kernels.winograd_matrices import FORMS, TAPS, Winograd
 from rivloom.targets import Target
 

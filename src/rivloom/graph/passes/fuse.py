@@ -16,7 +16,7 @@ from rivloom.expr.index import dot, product
 from rivloom.expr.math import FUNCTIONS
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
-from rivloom.graph.ops import Formula, Fused
+from rivloom.graph.ops import Formula, Fused, whole_of
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.passes.layout import Layouts, reads_any_order, wants_channels_last
 from rivloom.graph.passes.place_widenings import TAKES_WIDENING, is_widening, needs_rows_of_bytes
@@ -57,10 +57,6 @@ def _reads_affinely(formula: Formula, inputs: Sequence[Value], layouts: Layouts)
 def _is_small(formula: Formula) -> bool:
     parts = (part for part in walk(formula.element) if part.args)
     return sum(_FUNCTION_SIZE if part.op in FUNCTIONS else 1 for part in parts) <= MAX_OPERATIONS
-
-
-def whole_of(value: Value, position: int = 0) -> Formula:
-    return Formula(value.shape, load(position, value.dtype, *axes_of(value.shape)))
 
 
 def _absorb_views(graph: Graph, layouts: Layouts) -> Graph:

@@ -20,7 +20,9 @@ from rivloom.graph.views import strided_slice, strides_of
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
-_FEWEST_POSITIONS, _FEW_CHANNELS, _FEW_TAPS = 24, 4, 25
+MOST_PLANAR_TAPS = 25
+"""With positions in the lanes, each weight stays in a register."""
+_FEWEST_POSITIONS, _FEW_CHANNELS = 24, 4
 
 
 class Layouts(dict[Value, Order]):
@@ -46,7 +48,9 @@ def _is_planar(node: Node) -> bool:
     op, x, result = node.op, node.inputs[0], node.output
     assert isinstance(op, ops.Conv | ops.Pool)
     is_channelwise = isinstance(op, ops.Pool) or op.groups == x.shape[1] == result.shape[1]
-    is_small = len(op.windows) <= 2 and prod(window.size for window in op.windows) <= _FEW_TAPS
+    is_small = (
+        len(op.windows) <= 2 and prod(window.size for window in op.windows) <= MOST_PLANAR_TAPS
+    )
     is_static = all(isinstance(size, int) for size in x.shape[2:])
     return (
         is_channelwise and is_small and is_static and least(result.shape[-1]) >= _FEWEST_POSITIONS

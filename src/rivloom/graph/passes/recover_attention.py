@@ -13,7 +13,7 @@ from rivloom.expr import least, loads_in, product
 from rivloom.expr.index import dot
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Value, axes_of
-from rivloom.graph.passes.fuse import MAX_INPUTS, whole_of
+from rivloom.graph.passes.fuse import MAX_INPUTS
 from rivloom.graph.rewrite import as_body, sources_of
 from rivloom.graph.views import strides_of
 
@@ -101,6 +101,6 @@ def _as_attention(parts: Sequence[Node]) -> Node:
     inputs, body = as_body(parts)
     result = parts[-1].output
     anchor = ops.Composite("attention", (result.rank - 2,), body)
-    operands = tuple(whole_of(value, position) for position, value in enumerate(inputs))
+    operands = tuple(ops.whole_of(value, position) for position, value in enumerate(inputs))
     epilogue = ops.Formula(result.shape, ops.anchor_result(result.dtype))
     return Node(ops.Fused(anchor, operands, epilogue), inputs, (result,), sources_of(parts))
