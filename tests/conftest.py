@@ -1,10 +1,29 @@
-"""`--forbid-skips`, with which CI makes sure that no test is silently left out."""
+"""The `cli` fixture, and `--forbid-skips`, with which CI makes sure that no test is left out."""
 
+import shlex
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """Runs `rivloom` on a line or on words, checks its status, and gives its `out` and `err`."""
+    from rivloom.cli import main
+
+    monkeypatch.setenv("RIVLOOM_TRACEBACK", "1")
+
+    def invoke(*words, status=0):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main(shlex.split(*words) if len(words) == 1 else [*map(str, words)])
+        printed = capfd.readouterr()
+        assert ending.value.code == status, printed
+        return printed
+
+    return invoke
 
 
 def pytest_addoption(parser):

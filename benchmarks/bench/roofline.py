@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx
 
-from rivloom.runners.peak import peak_macs
 from rivloom.targets import Target
+from rivloom.targets.peak import peak_macs
 
 _LONGEST_SHAPE = 64
 

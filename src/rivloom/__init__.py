@@ -8,9 +8,21 @@ from rivloom.options import Range
 
 if TYPE_CHECKING:
     from rivloom.exploration.driver import explore
+    from rivloom.primitives import operator
     from rivloom.program import compile, language_model, load, quantize
 
-__all__ = ["Error", "Range", "compile", "explore", "language_model", "load", "quantize"]
+__all__ = [
+    "Error",
+    "Range",
+    "compile",
+    "explore",
+    "image",
+    "language_model",
+    "load",
+    "operator",
+    "quantize",
+    "signal",
+]
 
 
 def __dir__() -> list[str]:
@@ -25,6 +37,10 @@ def __getattr__(name: str) -> object:
         return getattr(program, name)
     if name == "explore":
         return import_module("rivloom.exploration.driver").explore
-    if name == "onnx_backend":
-        return import_module("rivloom.onnx_backend")
+    if name == "operator":
+        return import_module("rivloom.primitives").operator
+    if name in ("image", "signal"):
+        return import_module("rivloom.opsets").Domain(f"rivloom.{name}", 1)
+    if name in ("onnx_backend", "primitives"):
+        return import_module(f"rivloom.{name}")
     raise AttributeError(f"module 'rivloom' has no attribute {name!r}")

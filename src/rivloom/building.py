@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 
 from rivloom.frontends.exporters import Export
-from rivloom.graph.wiring import Wires
+from rivloom.graph.wiring import Seam, Wires
+from rivloom.options import Bindings
 from rivloom.output.bundle import Bundle, bundle_of
 from rivloom.output.content import Content
 from rivloom.output.names import EXPORT, Names
@@ -18,20 +20,39 @@ from rivloom.targets import Target
 from rivloom.tuning.driver import Tuner
 
 
-def quantized(part: Part, keywords: Mapping[str, object], target: Target, tuner: Tuner) -> Part:
+def narrows(keywords: Mapping[str, object]) -> bool:
+    """Whether the keywords of `rivloom.quantize` ask for anything but f32."""
+    if all(value is None for value in keywords.values()):
+        return False
     from rivloom.quantizer.options import Options
 
     options = Options.of(keywords)
     options.require_purpose()
-    if not options.narrows:
-        return part
-    from rivloom.quantizer.driver import Quantization
+    return options.narrows
 
-    quantization = Quantization(part.source, options, target, part.all_bindings, tuner=tuner)
+
+def quantized(part: Part, keywords: Mapping[str, object], target: Target, tuner: Tuner) -> Part:
+    from rivloom.quantizer.driver import Quantization
+    from rivloom.quantizer.options import Options
+
+    quantization = Quantization(
+        part.source, Options.of(keywords), target, part.all_bindings, tuner=tuner
+    )
     export = quantization.export()
     if isinstance(part.source, Export):
         export = replace(export, state=part.source.state)
     return replace(part, source=export, bindings=quantization.bindings)
+
+
+def as_one_model(
+    parts: Sequence[Part], wires: Wires, bindings: Bindings, state: Mapping[str, str]
+) -> Part:
+    """For quantizing a chain."""
+    from rivloom.quantizer.driver import as_onnx
+    from rivloom.quantizer.joining import joined_onnx
+
+    sources = {part.name: as_onnx(part.source, part.all_bindings)[0] for part in parts}
+    return Part("", Export(joined_onnx(sources, wires), None), bindings, state)
 
 
 def build(
@@ -41,11 +62,26 @@ def build(
     names: Names,
     max_ram: int | None,
     tuner: Tuner,
+    seams: Mapping[str, Seam] | None = None,
 ) -> Bundle:
+    """With `seams`, the parts have become the one routine."""
+    built, (sources, files) = tuner.build(routines, max_ram), _sources(parts)
+    if seams is not None:
+        sources, wires = {"": Source.of_chain(sources, seams)}, {}
+    for routine in routines:
+        if source := sources.get(routine.name):
+            consts = tuple(starmap(Const.of, routine.general.source.consts.items()))
+            sources[routine.name] = replace(source, consts=consts)
+    bundle = bundle_of(built.compiled, names, sources)
+    texts = {str(end): str(source) for end, source in wires.items()}
+    bundle = replace(bundle, report=replace(bundle.report, tuning=built.tuning, wires=texts))
+    return bundle.with_files({**bundle.files, **files})
+
+
+def _sources(parts: Sequence[Part]) -> tuple[dict[str, Source], dict[str, Content]]:
     """An export is kept in the folder, once however many entry points it has."""
-    built = tuner.build(routines, max_ram)
-    files, known, sources = dict[str, Content](), dict[int, Source](), dict[str, Source]()
-    for part, routine in zip(parts, routines[-len(parts) :], strict=True):
+    files, known = dict[str, Content](), dict[int, Source]()
+    for part in parts:
         if id(part.source) not in known and isinstance(part.source, Export):
             owner = part.name if part.owner is None else part.owner
             name = EXPORT.replace(".", f"-{owner}.") if owner else EXPORT
@@ -54,10 +90,4 @@ def build(
             known[id(part.source)] = replace(
                 identify_export(part.source, content), export_file=name
             )
-        source = known.get(id(part.source)) or identify(part.source)
-        consts = routine.general.source.consts.items()
-        sources[part.name] = replace(source, consts=tuple(Const.of(*each) for each in consts))
-    bundle = bundle_of(built.compiled, names, sources)
-    texts = {str(end): str(source) for end, source in wires.items()}
-    bundle = replace(bundle, report=replace(bundle.report, tuning=built.tuning, wires=texts))
-    return bundle.with_files({**bundle.files, **files})
+    return {part.name: known.get(id(part.source)) or identify(part.source) for part in parts}, files

@@ -57,6 +57,8 @@ class Argument:
     offset: Dim
     bytes: Dim
     writable: bool
+    buffer: str
+    """Its name, which is the same for every call that is given it."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Layer:
     done: str
     """The label that the entry point passes each time the layer has finished."""
     result: Location
+    graph: str
+    """Its node in the fused graph, as text."""
     engine: str = CORE
     """Where it runs: on the core, or on the accelerator of this name."""
     reason: str = ""

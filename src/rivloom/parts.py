@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from rivloom.errors import Error, suggestion
 from rivloom.frontends.exporters import Export, readable
-from rivloom.frontends.formats import SourceModel
+from rivloom.frontends.formats import SourceModel, format_of
 from rivloom.graph.wiring import End, Wires
 from rivloom.options import Bindings
 from rivloom.output.names import require_model_names
@@ -30,6 +30,10 @@ class Part:
     """Meant for whichever of several models has such outputs."""
     owner: str | None = None
     """Of its state, if that is not its own."""
+
+    @property
+    def model(self) -> SourceModel:
+        return self.source.model if isinstance(self.source, Export) else self.source
 
     @property
     def all_bindings(self) -> Bindings:
@@ -111,6 +115,27 @@ def wires_of(given: Mapping[str, str] | Iterable[tuple[str, str]], names: list[s
             raise Error(f"--wire: {source} must come from a model that is given before {end.model}")
         if wires.setdefault(end, source) != source:
             raise Error(f"--wire: both {wires[end]} and {source} go to {end}")
+    return wires
+
+
+def wires_in_order(parts: Sequence[Part], given: Wires) -> Wires:
+    """A model to which no wire leads takes the outputs of the one before it, in their order."""
+    if len(parts) < 2:
+        raise Error("--fuse joins two models or more")
+    wires, previous = dict(given), list[End]()
+    for part in parts:
+        inputs, outputs = format_of(part.model).ports(part.model)
+        state, offered = part.state_among(outputs), part.bindings.offered or Bindings()
+        taken = {*state.values(), *part.bindings.consts, *offered.consts}
+        free = [End(part.name, name) for name in inputs if name not in taken]
+        if part is not parts[0] and all(end.model != part.name for end in given):
+            if len(free) != len(previous):
+                theirs, own = (", ".join(map(str, ends)) or "nothing" for ends in (previous, free))
+                raise Error(
+                    f"--fuse cannot pair {theirs} with {own}. Say what goes where with --wire."
+                )
+            wires |= zip(free, previous, strict=True)
+        previous = [End(part.name, name) for name in outputs if name not in state]
     return wires
 
 

@@ -33,6 +33,7 @@ from rivloom.graph.passes.recover_gelu import recover_gelu
 from rivloom.graph.passes.recover_norms import recover_norms
 from rivloom.graph.passes.recover_rotary import recover_rotary
 from rivloom.graph.passes.separate_outputs import separate_outputs
+from rivloom.graph.passes.trim import trim_results
 from rivloom.graph.printer import format_graph
 from rivloom.graph.rewrite import in_every_body
 from rivloom.graph.state import lay_out_caches
@@ -94,6 +95,7 @@ def graph_passes(
         "place-widenings": everywhere(place_widenings, layouts=layouts),
         "fuse": everywhere(fuse, layouts=layouts, keeps_bytes=bool(machine.array)),
         "recover-attention": everywhere(recover_attention),
+        "trim": everywhere(trim_results, layouts=layouts),
     }
 
 

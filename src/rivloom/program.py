@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from numpy.typing import ArrayLike
 
-from rivloom.building import build, quantized
+from rivloom.building import as_one_model, build, narrows, quantized
 from rivloom.errors import Error
 from rivloom.frontends.exporters import Export, readable
 from rivloom.frontends.formats import SourceModel
 from rivloom.options import Bindings, Range
 from rivloom.output.bundle import Bundle, load_bundle, save_bundle, with_extras
 from rivloom.output.names import Names
-from rivloom.parts import parts_of, wires_of
-from rivloom.routines import routines_of
+from rivloom.parts import parts_of, wires_in_order, wires_of
+from rivloom.routines import fused_routine, routines_of
 from rivloom.runners.comparison import DEFAULT_RTOL, Tolerance
 from rivloom.targets import DEFAULT_TARGET, load_target
-from rivloom.targets.quantities import BYTES
+from rivloom.targets.quantities import size_in_bytes
 from rivloom.tuning.driver import tuner_for
 from rivloom.tuning.options import TuningKeywords, TuningOptions
 
@@ -158,13 +158,20 @@ class Program:
         return generate(self._bundle, prompt, sampling, runner, not raw, on_text)
 
     def save(
-        self, folder: PathLike, emit: str | Iterable[str] = (), *, result: Result | None = None
+        self,
+        folder: PathLike,
+        emit: str | Iterable[str] | None = (),
+        *,
+        result: Result | None = None,
     ) -> None:
-        """Write the output folder, whole or not at all. Files of your own in it stay. The reports
-        get the cycles and the energy of `result`, which is a run in the simulator."""
+        """Write the output folder, whole or not at all. Files of your own in it stay, and with
+        `emit=None` so do the optional files that the program has. The reports get the cycles and
+        the energy of `result`, which is a run in the simulator."""
         bundle = with_extras(self._bundle, emit)
         if result is not None:
-            bundle = replace(bundle, report=replace(bundle.report, simulation=result.for_report()))
+            if result.simulation is None:
+                raise Error("only a run in the simulator has the figures for a report")
+            bundle = replace(bundle, report=replace(bundle.report, simulation=result.simulation))
         save_bundle(bundle, Path(folder))
         self._bundle = bundle
 
@@ -185,13 +192,15 @@ def compile(
     specialize: Mapping[str, int | Iterable[int]] | None = None,
     state: Mapping[str, str] | None = None,
     wires: Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
+    fuse: bool = False,
     name: str = "model",
     dump_ir: bool = False,
     **options: Unpack[CompileKeywords],
 ) -> Program:
     """Compile a model for a built-in target or a target file.
 
-    A path names a file, a SavedModel's folder or `hf:ORG/NAME`. A PyTorch module needs
+    A model is an `onnx.ModelProto`, an onnxscript function, or the path of a file, a SavedModel's
+    folder or `hf:ORG/NAME`. It may be a PyTorch module too, which needs
     `example_inputs`: a tensor, or a tuple or dict of the arguments of its `forward`.
 
     `settings` override the target's fields, as in `{"vlen": 512}`, and `march` and `mabi` its
@@ -205,7 +214,8 @@ def compile(
     `specialize` adds a version of the code for each combination of values, as in
     `{"batch": [1, 8]}`. `state` carries outputs to inputs between calls, as in `{"next": "now"}`.
     A dict of models by name makes a pipeline, with an entry point for each. `wires` such as
-    `{"encoder.y": "decoder.x"}` add one that runs them all in turn.
+    `{"encoder.y": "decoder.x"}` add one that runs them all in turn. With `fuse` they become one
+    graph with one entry point, and a model without a wire takes the outputs of the one before.
 
     With `precision`, `weights` or `activations`, the model is quantized first. Those keywords,
     `calibration` and the rest are the ones of `rivloom.quantize`.
@@ -218,18 +228,23 @@ def compile(
     names, bindings = Names(name), Bindings(shapes or {}, dims or {}, consts or {})
     target = target if isinstance(target, str) else Path(target)
     machine = load_target(target, settings, march=march, mabi=mabi, place=place)
-    ram_bytes = None if max_ram is None else _ram_bytes(max_ram)
+    ram_bytes = None if max_ram is None else size_in_bytes("--max-ram", max_ram)
     tuning, quantization = TuningOptions.split(options)
-    is_pipeline = isinstance(model, Mapping)
+    is_pipeline = isinstance(model, Mapping) and not fuse
     if is_pipeline and any(quantization.get(each) is not None for each in _NEEDING_DATA):
         raise Error("data for quantizing suits one model. Quantize each, and compile the results.")
     ends = wires_of(wires or (), list(model) if isinstance(model, Mapping) else [""])
     with tuner_for(tuning) as tuner:
         parts = parts_of(model, example_inputs, bindings, state or {})
-        if any(value is not None for value in quantization.values()):
+        ends, seams = wires_in_order(parts, ends) if fuse else ends, None
+        if fuse and narrows(quantization):
+            parts, ends, fuse = [as_one_model(parts, ends, bindings, state or {})], {}, False
+        if narrows(quantization):
             parts = [quantized(part, quantization, machine, tuner) for part in parts]
-        routines = routines_of(parts, ends, specialize or {}, machine, dump_ir)
-        bundle = build(parts, routines, ends, names, ram_bytes, tuner)
+        if fuse:
+            whole, seams = fused_routine(parts, ends, specialize or {}, machine, dump_ir)
+        routines = [whole] if fuse else routines_of(parts, ends, specialize or {}, machine, dump_ir)
+        bundle = build(parts, routines, ends, names, ram_bytes, tuner, seams)
     sources = {part.name: part.source for part in parts if not isinstance(part.source, Export)}
     return Program(bundle, sources)
 
@@ -316,17 +331,6 @@ def verify_each(program: Program, samples: Iterable[Inputs]) -> list[Verificatio
 
     bundle = program._bundle
     feeds = [feed_for(bundle.report, inputs) for inputs in samples]
-    reference = Reference(bundle, choose_model(bundle, None, program._models.get(""))[0])
+    reference = Reference(bundle, choose_model(bundle, None, program._models)[0])
     runs = zip(feeds, simulator.run_each(bundle, feeds), strict=True)
     return [verify_outputs(bundle, reference, feed, Tolerance(), result) for feed, result in runs]
-
-
-def _ram_bytes(max_ram: int | str) -> int:
-    text = str(max_ram).strip()
-    try:
-        size = int(text) if text.removeprefix("-").isdecimal() else int(BYTES.parse(text))
-    except (ValueError, OverflowError) as error:
-        raise Error(f"--max-ram: {error}") from None
-    if size < 1:
-        raise Error(f"--max-ram must be 1 byte or more, not {max_ram}")
-    return size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
@@ -12,11 +12,12 @@ from typing import Any
 
 from rivloom.errors import Error, suggestion
 from rivloom.expr import Dim, Expr, as_index, greatest, least
+from rivloom.frontends.chain import chained
 from rivloom.frontends.exporters import Export
 from rivloom.frontends.formats import format_of
 from rivloom.graph.ir import Model
 from rivloom.graph.state import with_state
-from rivloom.graph.wiring import Wires, output_at
+from rivloom.graph.wiring import Seam, Wires, output_at
 from rivloom.options import Range
 from rivloom.parts import Part, require_all_claimed
 from rivloom.pipeline import Prepared, Routine, prepare, wired
@@ -37,10 +38,7 @@ def routines_of(
     dump_ir: bool,
 ) -> list[Routine]:
     """A wired whole comes first."""
-    reader = _Reader(wires, target, dump_ir)
-    for part in parts:
-        reader.add(part)
-    require_all_claimed(parts[0])
+    reader = _Reader(parts, wires, target, dump_ir)
     specials = _specials(specialize, reader.models)
     routines = []
     for name, model in reader.models.items():
@@ -48,23 +46,45 @@ def routines_of(
         routines.append(Routine(name, reader.alone(name, {}), tuple(special)))
     if not wires:
         return routines
-    general = reader.whole({})
+    return [_whole(reader.whole, specials), *routines]
+
+
+def fused_routine(
+    parts: Sequence[Part],
+    wires: Wires,
+    specialize: Mapping[str, int | Iterable[int]],
+    target: Target,
+    dump_ir: bool,
+) -> tuple[Routine, dict[str, Seam]]:
+    """The models as one graph, with one entry point."""
+    reader = _Reader(parts, wires, target, dump_ir)
+    routine = _whole(reader.fused, _specials(specialize, reader.models))
+    return routine, reader.seams
+
+
+def _whole(prepared: Callable[[Sizes], Prepared], specials: Mapping[str, Specials]) -> Routine:
+    general = prepared({})
     of_any = {dim: sizes for own in specials.values() for dim, sizes in own.items()}
-    special = ((at, reader.whole(at)) for at in _versions(of_any, general.source))
-    return [Routine("", general, tuple(special)), *routines]
+    return Routine(
+        "", general, tuple((at, prepared(at)) for at in _versions(of_any, general.source))
+    )
 
 
 class _Reader:
     """Axes are named as in `--dim`, by their input and their place."""
 
-    def __init__(self, wires: Wires, target: Target, dump_ir: bool) -> None:
+    def __init__(self, parts: Sequence[Part], wires: Wires, target: Target, dump_ir: bool) -> None:
         self._wires, self._target, self._dump_ir = wires, target, dump_ir
         self._parts: dict[str, Part] = {}
         self.models: dict[str, Model] = {}
         """With their dimensions as the user left them."""
         self._prepared: dict[tuple[str, frozenset[tuple[str, Dim]]], Prepared] = {}
+        self.seams: dict[str, Seam] = {}
+        for part in parts:
+            self._add(part)
+        require_all_claimed(parts[0])
 
-    def add(self, part: Part) -> None:
+    def _add(self, part: Part) -> None:
         """Unless the user says otherwise, a wired input takes all the sizes that can reach it."""
         suggested = {
             axis: size if isinstance(size, int) or size.op == "var" else _range_of(size)
@@ -82,6 +102,20 @@ class _Reader:
             arriving = self._arriving(name, {key: part.source for key, part in parts.items()})
             parts[name] = self._with(name, {**self._fixed(name, sizes), **arriving})
         return wired(parts, self._wires)
+
+    def fused(self, sizes: Sizes) -> Prepared:
+        models: dict[str, Model] = {}
+        for name in self.models:
+            settled = {**self._fixed(name, sizes), **self._arriving(name, models)}
+            models[name] = (
+                self._read(name, settled) if self._changes(name, settled) else self.models[name]
+            )
+        whole, self.seams = chained(models, self._wires)
+        return prepare(whole, self._target, self._dump_ir)
+
+    def _changes(self, name: str, settled: Mapping[str, Dim]) -> dict[str, Dim]:
+        axes = self._axes(name)
+        return {axis: size for axis, size in settled.items() if axes.get(axis) != size}
 
     def _arriving(self, name: str, givers: Mapping[str, Model]) -> dict[str, Dim]:
         """The sizes of a model's wired inputs, unless they depend on the data."""
@@ -102,8 +136,7 @@ class _Reader:
         return {axis: sizes[dim] for axis, dim in axes if isinstance(dim, Expr) and dim in sizes}
 
     def _with(self, name: str, settled: Mapping[str, Dim]) -> Prepared:
-        axes = self._axes(name)
-        changed = {axis: size for axis, size in settled.items() if axes.get(axis) != size}
+        changed = self._changes(name, settled)
         if (key := (name, frozenset(changed.items()))) not in self._prepared:
             model = self._read(name, settled) if changed else self.models[name]
             with _naming(name):
@@ -114,9 +147,8 @@ class _Reader:
         part = self._parts[name]
         bindings = replace(part.all_bindings, settled=settled)
         export = part.source if isinstance(part.source, Export) else None
-        source = part.source.model if isinstance(part.source, Export) else part.source
         with task(f"Reading {name or 'the model'}"), _naming(name):
-            model = format_of(source).read(source, bindings)
+            model = format_of(part.model).read(part.model, bindings)
             model = replace(model, notices=(*(export.notices if export else ()), *model.notices))
             owner = name if part.owner is None else part.owner
             return with_state(model, part.state_among(model.output_names), owner)

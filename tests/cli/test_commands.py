@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,34 +14,18 @@ import onnx
 import pytest
 
 import rivloom
-from rivloom.cli import flags, main
+from rivloom.cli import flags
 from rivloom.targets import DEFAULT_TARGET, load_target
 from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime, single
 from support.sample_programs import HOSTILE, cnn, sequence, sequence_program, snapshot
 
 
-@dataclass
-class Done:
-    status: int
-    out: str
-    err: str
-
-
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
+def cli(cli, tmp_path, monkeypatch):
     """Runs a command in a folder that holds `m.onnx`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RIVLOOM_TRACEBACK", "1")
     onnx.save(cnn(), "m.onnx")
-
-    def invoke(command, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main(command.split())
-        done = Done(exit.value.code, *capfd.readouterr())
-        assert done.status == status, done
-        return done
-
-    return invoke
+    return cli
 
 
 def test_compile_names_the_target_first_and_shows_sizes(cli):

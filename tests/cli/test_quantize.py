@@ -8,29 +8,19 @@ import onnx
 import pytest
 from PIL import Image
 
-from rivloom.cli import main
 from support import float_models as fm
 from support.onnx_models import weights
 from support.sample_programs import cnn
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
+def cli(cli, tmp_path, monkeypatch):
     """Runs a command in a folder that holds `m.onnx` and samples, and gives what it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RIVLOOM_TRACEBACK", "1")
     onnx.save(fm.residual_network(), "m.onnx")
     np.save("c.npy", weights(12, 3, 8, 8))
     np.savez("e.npz", x=weights(4, 3, 8, 8))
-
-    def invoke(command, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main(command.split())
-        printed = capfd.readouterr()
-        assert exit.value.code == status, printed
-        return printed
-
-    return invoke
+    return cli
 
 
 def test_the_summary_gives_formats_size_worst_layers_and_accuracy(cli):

@@ -7,7 +7,6 @@ import onnx
 import pytest
 
 import rivloom
-from rivloom.cli import main
 from rivloom.targets import load_target
 from support import float_models as fm
 from support.accelerators import codes, in_bytes
@@ -16,12 +15,6 @@ pytest.importorskip("sklearn", reason="the chip extra is not installed")
 
 MODEL = in_bytes("MatMul", (48, 64), codes(64, 40))
 ARRAYS = {"accelerator.npu.array": [4, 8, 16], "accelerator.npu.scratchpad": ["8 KiB", "64 KiB"]}
-
-
-def command(capsys, *arguments):
-    with pytest.raises(SystemExit) as ending:
-        main(["explore", *map(str, arguments)])
-    return ending.value.code, *capsys.readouterr()
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +50,7 @@ def test_the_plot_has_every_design_in_both_panels(explored):
 
 
 def test_limits_that_cannot_be_met_give_the_nearest_design_from_the_records(
-    explored, tmp_path, capsys
+    explored, tmp_path, cli
 ):
     report, folder = explored
     onnx.save(MODEL, path := tmp_path / "model.onnx")
@@ -68,9 +61,9 @@ def test_limits_that_cannot_be_met_give_the_nearest_design_from_the_records(
         "accelerator.npu.scratchpad=8 KiB,64KiB",
     )
     options = "-t", "npu8", "-o", tmp_path / "out", "--records", folder / "r.db", "--json"
-    status, text, message = command(capsys, path, *knobs, *options, "--max-latency", "1us")
+    text, message = cli("explore", path, *knobs, *options, "--max-latency", "1us", status=1)
     again, fastest = json.loads(text), report["front"][0]["latency_s"]
-    assert (status, again["simulations"], again["front"]) == (1, 0, [])
+    assert (again["simulations"], again["front"]) == (0, [])
     assert again["nearest"]["excesses"] == {"latency": pytest.approx(fastest / 1e-6)}
     assert f"The nearest has {fastest / 1e-6:.2f} times --max-latency" in message
     array = report["front"][0]["choices"]["accelerator.npu.array"]
@@ -85,11 +78,13 @@ def test_records_tell_apart_the_dimensions_that_are_offered_to_several_models(tm
     assert few["front"][0]["latency_s"] < many["front"][0]["latency_s"]
 
 
-def test_an_input_in_the_folder_is_not_replaced(explored, tmp_path, capsys):
+def test_an_input_in_the_folder_is_not_replaced(explored, tmp_path, cli):
     onnx.save(MODEL, path := tmp_path / "model.onnx")
     folder = explored[1] / "designs"
-    status, _, message = command(capsys, path, "-t", folder / "design-1.toml", "-o", folder)
-    assert (status, "would replace" in message) == (2, True)
+    assert (
+        "would replace"
+        in cli("explore", path, "-t", folder / "design-1.toml", "-o", folder, status=2).err
+    )
 
 
 def test_precisions_are_searched_within_a_limit_on_the_error(tmp_path):
@@ -131,7 +126,7 @@ def test_several_models_share_a_chip_that_may_lose_its_vectors():
         (["--budget", "0"], "--budget takes a whole number"),
     ],
 )
-def test_wrong_options_are_refused_and_write_nothing(tmp_path, capsys, arguments, cause):
+def test_wrong_options_are_refused_and_write_nothing(tmp_path, cli, arguments, cause):
     onnx.save(MODEL, path := tmp_path / "model.onnx")
-    status, _, message = command(capsys, path, "-o", tmp_path / "out", *arguments)
-    assert (status, cause in message, (tmp_path / "out").exists()) == (2, True, False)
+    assert cause in cli("explore", path, "-o", tmp_path / "out", *arguments, status=2).err
+    assert not (tmp_path / "out").exists()

@@ -25,7 +25,7 @@ CASES = {
 def test_a_lone_layer_is_never_turned_round(case):
     program = check(CASES[case])
     assert "copy" not in layers(program)
-    assert ("lines at a time" in layers(program, "schedule")[0]) == (case != "pointwise")
+    assert (" at a time" in layers(program, "schedule")[0]) == (case != "pointwise")
     program.run(om.random_inputs(CASES[case]), check=True)
 
 

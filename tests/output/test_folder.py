@@ -16,7 +16,7 @@ from rivloom.output.content import Content
 from support.sample_programs import cnn, cnn_program, sequence_program, snapshot
 
 FILES = {"model.s", "model.o", "model.h", "model.elf", "weights.bin", "weights.s", "target.toml"}
-FILES |= {"report.json", "report.html"}
+FILES |= {"report.json", "report.html", "model.loops"}
 
 
 def fail_at(monkeypatch, owner, method, count, error):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import rivloom
-from rivloom.cli import main
 from rivloom.targets import built_in_targets, load_target
 from rivloom.targets.buildable import has_rtl
 from support import onnx_models as om
@@ -85,21 +84,14 @@ def test_a_later_model_of_a_pipeline_runs_with_its_dimensions():
     assert_as_simulated(program, random_bytes(second, {"n": 7}), entry="b")
 
 
-def command(capsys, *arguments):
-    with pytest.raises(SystemExit) as ending:
-        main(list(map(str, arguments)))
-    return ending.value.code, *capsys.readouterr()
-
-
-def test_the_written_folder_passes_lint_and_runs_in_another_simulator(tmp_path, capsys, verilator):
+def test_the_written_folder_passes_lint_and_runs_in_another_simulator(tmp_path, cli, verilator):
     model, folder = in_bytes("MatMul", (6, 9), codes(9, 7)), tmp_path / "the rtl"
     program = rivloom.compile(model, "npu8", settings=SETTINGS | {"memory.sram.size": "32 KiB"})
     program.save(tmp_path / "out")
     np.savez(tmp_path / "x.npz", **(feed := random_bytes(model)))
     arguments = "rtl", tmp_path / "out", "-o", folder, "--input", tmp_path / "x.npz", "--json"
-    status, text, _ = command(capsys, *arguments)
-    manifest = json.loads(text)
-    assert (status, manifest["files"]) == (0, sorted(path.name for path in folder.iterdir()))
+    manifest = json.loads(cli(*arguments).out)
+    assert manifest["files"] == sorted(path.name for path in folder.iterdir())
 
     def run(*words):
         return subprocess.run(words, cwd=folder, capture_output=True, text=True, check=True)
@@ -131,18 +123,16 @@ def test_only_npu8_has_rtl():
         (["--synthesize", "--liberty", __file__], "is not a Liberty file"),
     ],
 )
-def test_what_cannot_be_built_is_refused_with_its_cause(tmp_path, capsys, arguments, cause):
-    status, _, message = command(capsys, "rtl", "-o", tmp_path / "rtl", *arguments)
-    assert (status, cause in message, list(tmp_path.iterdir())) == (2, True, [])
+def test_what_cannot_be_built_is_refused_with_its_cause(tmp_path, cli, arguments, cause):
+    assert cause in cli("rtl", "-o", tmp_path / "rtl", *arguments, status=2).err
+    assert not list(tmp_path.iterdir())
 
 
-def test_synthesis_agrees_with_the_area_model(tmp_path, capsys):
+def test_synthesis_agrees_with_the_area_model(tmp_path, cli):
     settings = SETTINGS | {"accelerator.npu.depthwise": 0}
     options = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
     cells = "--synthesize", "--liberty", tools.shared("data/cells/asap7_rvt_tt.lib.gz")
-    found = json.loads(command(capsys, "rtl", "-o", tmp_path, *options, *cells, "--json")[1])[
-        "synthesis"
-    ]
+    found = json.loads(cli("rtl", "-o", tmp_path, *options, *cells, "--json").out)["synthesis"]
     assert found["estimated_npu_area_um2"] == pytest.approx(found["npu_area_um2"], rel=0.15)
     assert [found["modules"][f"rivloom_{x}"]["count"] for x in ("npu", "column")] == [1, 4]
     assert 0.3 < found["critical_path_ns"] < 3

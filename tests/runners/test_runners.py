@@ -10,8 +10,8 @@ from rivloom.errors import CheckError
 from rivloom.output.bundle import load_bundle
 from rivloom.runners import native, process, qemu
 from rivloom.runners.feed import checked_feed
-from rivloom.runners.peak import peak_macs
 from rivloom.targets import load_target
+from rivloom.targets.peak import peak_macs
 from support import tools
 from support.onnx_models import assert_same_outputs, random_inputs, run_onnxruntime
 from support.sample_programs import (

@@ -9,10 +9,23 @@ from __future__ import annotations
 from functools import reduce
 from operator import mul
 
-from rivloom.expr import LANE, DType, Expr, binary, cast, const, least, linear_in, select, var
+from rivloom.expr import (
+    LANE,
+    DType,
+    Expr,
+    binary,
+    cast,
+    const,
+    greatest,
+    least,
+    linear_in,
+    select,
+    var,
+    walk,
+)
 from rivloom.expr.build import rebuild
-from rivloom.expr.dtypes import BOOL, INDEX, U8, integer
-from rivloom.expr.index import scaled, terms_of
+from rivloom.expr.dtypes import BOOL, I32, INDEX, U8, U32, integer
+from rivloom.expr.index import polynomial, scaled, terms_of
 from rivloom.expr.math import FUNCTIONS, expand_functions
 from rivloom.expr.node import load, node
 from rivloom.isa.instruction_set import MissingInstructionError
@@ -69,8 +82,14 @@ class WordLowering:
             base, _ = self.address(buffer, index - entry, with_offset=False)
             return load(buffer, dtype, base + self.index(entry))
         linear = linear_in(index, LANE) if index.varying else (_ZERO, index)
-        if linear is None or linear[1].varying or dtype.bits % 8:
+        is_scattered = linear is None or linear[1].varying
+        if dtype.bits % 8 or (is_scattered and not _has_narrow_lanes(scaled(index, size))):
             raise MissingInstructionError(f"the target has no instruction that accesses {element}")
+        if linear is None or is_scattered:
+            offsets = _across_lanes(scaled(index, size))
+            base, _ = self.address(buffer, scaled(index, size) - offsets, with_offset=False)
+            apart = cast(_LaneLowering(self).index(offsets), U32)
+            return load(buffer, dtype, base + cast(apart, self.word))
         stride, first = linear[0], scaled(linear[1], size)
         if stride is _ZERO:
             base, offset = self.address(buffer, first, with_offset=True)
@@ -130,6 +149,45 @@ class WordLowering:
         # Truncation rounded a negative quotient up wherever it left a negative remainder.
         rounded_up = binary("rem", dividend, divisor) >> self.word.bits - 1
         return result + (rounded_up & divisor if index.op == "mod" else rounded_up)
+
+
+class _LaneLowering(WordLowering):
+    """Computes the offsets of an indexed access in 32 bits, whatever the width of an address."""
+
+    def __init__(self, outer: WordLowering) -> None:
+        super().__init__(I32)
+        self._outer = outer
+
+    def access(self, element: Expr) -> Expr:
+        return self._outer.access(element)
+
+    def index(self, index: Expr) -> Expr:
+        if index.varying or index.op == "const":
+            return super().index(index)
+        return cast(self._outer.index(index), I32)
+
+
+def _across_lanes(index: Expr) -> Expr:
+    """The terms that differ from lane to lane, moved so that they are never negative."""
+    varying = polynomial(
+        {term: scale for term, scale in terms_of(index)[0].items() if term.varying}
+    )
+    return varying - min(least(varying), 0)
+
+
+def _has_narrow_lanes(index: Expr) -> bool:
+    """Sums may wrap on their way to a small result, but what is compared or divided may not."""
+    parts = [part for part in walk(index) if part.varying and part.dtype is INDEX]
+    operands = (
+        arg for part in parts if part.op in ("min", "max", "floordiv", "mod") for arg in part.args
+    )
+    exact = (
+        each for each in (_across_lanes(index), *operands) if each.op not in ("cast", "select")
+    )
+    is_named = any(part.op == "vector" and part is not LANE for part in parts)
+    return not is_named and all(
+        I32.limits[0] <= least(x) <= greatest(x) <= I32.limits[1] for x in exact
+    )
 
 
 def _entry_of_table(subscript: Expr) -> Expr | None:

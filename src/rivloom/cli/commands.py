@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,7 +78,18 @@ Verify = Annotated[
 ]
 DumpIr = Annotated[bool, Option("--dump-ir", help="Write each stage's IR to DIR/ir.")]
 
+_OPERATORS = {
+    "operators": Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE.py",
+            help="Run this, for the operators that it defines.",
+            callback=flags.load_operators,
+        ),
+    ]
+}
 _COMPILING = {
+    **_OPERATORS,
     "settings": Settings,
     "march": March,
     "mabi": option(str, "ABI", "Default: the widest that the ISA allows."),
@@ -89,6 +101,9 @@ _COMPILING = {
     "specialize": option(list[str], "NAME=N,...", "Add versions for these values: batch=1,8."),
     "state": option(list[str], "OUTPUT=INPUT", "Carry an output to an input between calls."),
     "wire": option(list[str], "A.OUTPUT=B.INPUT", "Run the models in turn, and pass this on."),
+    "fuse": Annotated[
+        bool | None, Option("--fuse", help="Make one graph of the models, in order.")
+    ],
     "emit": option(list[str], "KIND,...", "Also write: linux, shared, readmemh, ihex, c."),
 }
 
@@ -171,6 +186,7 @@ def _compile(models: list[str], folder: Path | None, given: Mapping[str, Any]) -
         specialize=flags.parse_specials(given["specialize"] or ()),
         state=flags.parse_state(given["state"] or ()),
         wires=flags.parse_wires(given["wire"] or ()),
+        fuse=bool(given["fuse"]),
         **{name: given[name] for name in ("march", "mabi", "max_ram", "name", "dump_ir")},
         **quantizing.keywords(given),
         **tuning.keywords(given),
@@ -188,7 +204,7 @@ def _compile(models: list[str], folder: Path | None, given: Mapping[str, Any]) -
 
 
 @app.command()
-@taking(quantizing.OPTIONS)
+@taking(quantizing.OPTIONS, _OPERATORS)
 def quantize(
     context: typer.Context,
     model: Annotated[Path, Argument(metavar="MODEL", help=_KINDS_OF_MODEL)],
@@ -258,7 +274,7 @@ def generate(
 
 
 @app.command()
-@taking(exploring.OPTIONS)
+@taking(exploring.OPTIONS, _OPERATORS)
 def explore(
     context: typer.Context,
     models: Annotated[list[str], Argument(metavar="[NAME=]MODEL...", help=_KINDS_OF_MODEL)],
@@ -307,6 +323,27 @@ def rtl(
 
 
 @app.command()
+def playground(
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes any free one.")
+    ] = 8642,
+    time_limit: Annotated[float, Option(metavar="S", min=1, help="For each compilation.")] = 120,
+    memory_limit: Annotated[str, Option(metavar="SIZE", help="Likewise.")] = "4GiB",
+) -> None:
+    """Serve a page, to this machine alone, that shows each stage of a compilation."""
+    from rivloom.playground.jobs import Limits
+    from rivloom.playground.server import Playground
+    from rivloom.targets.quantities import size_in_bytes
+    from rivloom.toolchain import cache_folder
+
+    limits = Limits(time_limit, size_in_bytes("--memory-limit", memory_limit))
+    with Playground(port, limits, cache_folder() / "uploads") as server:
+        terminal.show("The playground is at ", (server.url, "bold"), ". Ctrl-C stops it.")
+        with suppress(KeyboardInterrupt):
+            server.serve_forever()
+
+
+@app.command()
 def run(
     program: Annotated[
         Path, Argument(metavar="DIR|FILE.elf", help="An output folder, or any static RISC-V ELF.")
@@ -339,6 +376,9 @@ def run(
     counters: Annotated[
         bool, Option("--counters", help="Show traffic, stalls, and energy and area by component.")
     ] = False,
+    report: Annotated[
+        bool, Option("--report", help="Put this run's figures in the folder's reports.")
+    ] = False,
     limit: Annotated[int | None, Option(metavar="N", help="Stop after N instructions.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -348,7 +388,7 @@ def run(
 
     probes = Probes(trace_file or (sys.stderr if trace else None), profile, counters, limit)
     for_folder = {"--input": data, "--output": output, "--check": check, "--entry": entry}
-    for_folder |= {"--runner": runner != "sim", "--repeat": repeat != 1}
+    for_folder |= {"--runner": runner != "sim", "--repeat": repeat != 1, "--report": report}
     for_file = {"--target": target, "--set": settings, "--march": march, "an argument": arguments}
     if running.is_executable(program):
         running.refuse(for_folder, f"is for an output folder, and {program} is a file")
@@ -356,10 +396,13 @@ def run(
         running.run_file(program, arguments or (), target, overrides, march, probes, as_json)
     else:
         running.refuse(for_file, "is for an ELF file. A folder runs on its own target.toml.")
-        running.run_folder(program, entry, data, output, runner, repeat, check, probes, as_json)
+        running.run_folder(
+            program, entry, data, output, runner, repeat, check, report, probes, as_json
+        )
 
 
 @app.command()
+@taking(_OPERATORS)
 def verify(
     folder: Folder,
     model: Annotated[
@@ -388,6 +431,7 @@ def verify(
 
 
 @app.command()
+@taking(_OPERATORS)
 def ops(
     model: Annotated[Path | None, Argument(metavar="[MODEL]", help=_KINDS_OF_MODEL)] = None,
     target: Target = _DEFAULT_TARGET,

@@ -27,7 +27,7 @@ def run_demo(
     samples = [_sample(*pair, classes) for pair in zip(checks, labels, strict=True)]
     worst = max(checks, key=lambda check: (not check.ok, check.outputs[0].error or 0))
     if folder is not None and worst.ok:
-        program.save(folder)
+        program.save(folder, result=checks[0].result)
 
     if as_json:
         figures = summaries.result_json(checks[0].result)

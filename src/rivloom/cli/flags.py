@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import runpy
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -83,6 +84,14 @@ def parse_models(entries: Sequence[str]) -> Path | dict[str, Path]:
 def parse_consts(entries: Sequence[str]) -> dict[str, Any]:
     example = "rate=16000, sizes=1,3 or mask=mask.npy"
     return _pairs("--const", example, entries, _const, str.partition)
+
+
+def load_operators(files: list[Path] | None) -> None:
+    for file in files or ():
+        from rivloom.frontends.exporters.export import foreign_code
+
+        with foreign_code(f"--operators {file}"):
+            runpy.run_path(str(file))
 
 
 def _pairs(

@@ -1,5 +1,6 @@
 """`rivloom isa`: the tools that follow from a target's instruction descriptions."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -10,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from rivloom.cli import flags, terminal
+from rivloom.drafts import written_whole
 from rivloom.errors import Error
 from rivloom.output.names import printable
 
@@ -255,12 +257,10 @@ def _read(name: str) -> bytes:
 
 
 def _write(path: Path, content: bytes, inputs: Sequence[str]) -> None:
-    try:
-        if any(path.resolve() == Path(name).resolve() for name in inputs):
-            raise Error(f"-o {path} would overwrite an input. Choose another name.")
-        path.write_bytes(content)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    if any(os.path.realpath(path) == os.path.realpath(name) for name in inputs):
+        raise Error(f"-o {path} would overwrite an input. Choose another name.")
+    with written_whole(path) as draft:
+        draft.write_bytes(content)
 
 
 def _deliver(text: str, output: Path | None, inputs: Sequence[str]) -> None:

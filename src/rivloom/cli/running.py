@@ -11,7 +11,7 @@ from rivloom.cli import summaries, terminal
 from rivloom.cli.counters import counters_json, show_counters
 from rivloom.errors import CheckError, Error
 from rivloom.output.folder import read_report
-from rivloom.output.names import TARGET, Names
+from rivloom.output.names import PAGE, TARGET, Names
 from rivloom.output.units import time_text
 from rivloom.runners.probes import Probes
 from rivloom.runners.standalone.run import Outcome, open_executable, run_executable
@@ -38,6 +38,7 @@ def run_folder(
     runner: str,
     repeat: int,
     check: bool,
+    report: bool,
     probes: Probes,
     as_json: bool,
 ) -> None:
@@ -50,6 +51,9 @@ def run_folder(
     if output is not None:
         write_outputs(output, result.outputs)
     notes = ["Checked: every kernel kept to its own buffers."] if check else []
+    if report:
+        program.save(folder, None, result=result)
+        notes.append(f"Its figures are now in {folder / PAGE}.")
     summaries.ran(program.report, result, output, notes, as_json)
 
 

@@ -99,7 +99,8 @@ def verified(report: Json, verification: Verification, as_json: bool) -> None:
 
 
 def result_json(result: Result) -> Json:
-    return vars(result) | {
+    figures = {name: value for name, value in vars(result).items() if name != "simulation"}
+    return figures | {
         "layers": list(map(asdict, result.layers)),
         "energy": result.energy and asdict(result.energy),
         "power_mw": result.power_mw,
@@ -125,6 +126,7 @@ def verification_json(verification: Verification) -> Json:
 
 def show_heading(report: Json, verb: str) -> None:
     source = Path(report["source"]["path"] or report["name"]).name
+    source = " + ".join(report["source"]["models"]) or source
     vlen = f", VLEN {report['vlen']}" if report["vlen"] else ""
     show(f"{source} {verb} ", (report["target"], "bold"), (f" ({report['isa']}{vlen})", "dim"))
 

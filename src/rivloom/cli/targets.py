@@ -60,7 +60,7 @@ def check(file: Annotated[str, Argument(metavar="FILE")], as_json: Json = False)
 
 
 def _facts(target: "Target") -> dict[str, Any]:
-    from rivloom.runners.peak import peak_macs
+    from rivloom.targets.peak import peak_macs
 
     return {
         "name": target.name,
@@ -102,7 +102,7 @@ def _details(target: "Target") -> list[tuple[str, str]]:
 
 
 def _outline(target: "Target") -> str:
-    from rivloom.runners.peak import array_macs, peak_macs
+    from rivloom.targets.peak import array_macs, peak_macs
     from rivloom.targets.quantities import HERTZ
 
     peak = peak_macs(target)

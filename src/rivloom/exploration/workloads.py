@@ -11,7 +11,6 @@ from typing import Any
 from rivloom.errors import Error
 from rivloom.exploration.designs import Accuracy
 from rivloom.exploration.trials import Workload
-from rivloom.frontends.exporters import Export
 from rivloom.options import Bindings
 from rivloom.parts import Part, parts_of, require_all_claimed
 from rivloom.quantizer.driver import Quantization
@@ -75,7 +74,7 @@ def _name_of(part: Part) -> str:
 def _as_it_is(part: Part) -> Workload:
     import onnx
 
-    source = part.source.model if isinstance(part.source, Export) else part.source
+    source = part.model
     if isinstance(source, Path) and source.suffix.lower() != ".onnx":
         return Workload(
             _name_of(part), source.suffix.lower(), source.read_bytes(), part.all_bindings

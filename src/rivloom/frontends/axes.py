@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, Expr, as_index, ceildiv, greatest, maximum, minimum, product, select
+from rivloom.expr import (
+    Array,
+    Dim,
+    Expr,
+    as_index,
+    ceildiv,
+    greatest,
+    least,
+    maximum,
+    minimum,
+    product,
+    select,
+)
 from rivloom.expr.bounds import Knowledge
-from rivloom.graph.builder import GraphBuilder
+from rivloom.graph.builder import GraphBuilder, constant
 from rivloom.graph.ir import Shape, Value
+from rivloom.graph.ops import MatMul
 from rivloom.graph.views import broadcast_shapes
 
+PadMode = Literal["constant", "reflect", "edge", "wrap", "symmetric"]
+"""As NumPy names them."""
 _Item = TypeVar("_Item")
 
 
@@ -60,6 +75,37 @@ def slice_axis(
     return remap_axis(builder, x, axis, extent, lambda at: at * step + start)
 
 
+def extended(
+    builder: GraphBuilder, x: Value, before: Sequence[int], after: Sequence[int], mode: PadMode
+) -> Value:
+    """A view of `x` that is padded with its own elements."""
+    sides = list(zip(before, x.shape, after, strict=True))
+    if any(extent == 0 and a + b for a, extent, b in sides):
+        raise Error(f"{x.type} has no elements to repeat")
+
+    def source(*index: Expr) -> list[Expr]:
+        pairs = zip(index, sides, strict=True)
+        return [source_in_padding(i - a, n, mode) if a + b else i for i, (a, n, b) in pairs]
+
+    return builder.gather_by(x, source, [a + extent + b for a, extent, b in sides])
+
+
+def source_in_padding(position: Expr, extent: Dim, mode: PadMode) -> Expr:
+    """Which element of an axis appears at a position that may lie before or after it."""
+    last, twice = extent - 1, int(mode == "symmetric")
+    if mode == "wrap":
+        return position % extent
+    if mode in ("reflect", "symmetric"):
+        beyond = max(-least(position), greatest(position) - greatest(last))
+        if beyond <= least(last):
+            position = maximum(position, -twice - position)
+        else:
+            position %= maximum(2 * (last + twice), 1)
+        position = minimum(position, 2 * last + twice - position)
+    # After a reflection this changes no value, but it lets the interval prove the access safe.
+    return minimum(maximum(position, 0), last)
+
+
 def along(builder: GraphBuilder, vector: Value, axis: int, rank: int) -> Value:
     """A vector, shaped to broadcast along `axis` of a tensor of `rank` axes."""
     return builder.reshape(vector, (vector.type.size, *[1] * (rank - axis - 1)))
@@ -93,6 +139,12 @@ def _position(index: Dim, extent: Dim, low: Dim, high: Dim) -> Expr:
     counted = maximum(counted, low)
     # As in x[:n // 2], where a needless clamp would hide from later nodes that sizes are equal.
     return counted if Knowledge().proves(counted, as_index(high)) else minimum(counted, high)
+
+
+def times(builder: GraphBuilder, x: Value, matrix: Array) -> Value:
+    """`x @ matrix`, in the type of `x`."""
+    left, right, shape = as_matrices(builder, x, constant(matrix.astype(x.dtype.numpy)))
+    return builder.reshape(builder.apply(MatMul(x.dtype), left, right), shape)
 
 
 def as_matrices(builder: GraphBuilder, a: Value, b: Value) -> tuple[Value, Value, Shape]:

@@ -32,22 +32,24 @@ class Format:
     """For these inputs: the model's outputs, and those of the named inner tensors that it has."""
     survey: Callable[[Any, Bindings], Survey]
     """All that is wrong with a model that `read` refuses."""
+    ports: Callable[[Any], tuple[list[str], list[str]]]
+    """The names of its inputs and of its outputs."""
 
 
 def _onnx() -> Format:
-    from rivloom.frontends.onnx import import_model
+    from rivloom.frontends.onnx import import_model, port_names
     from rivloom.frontends.onnx.reference import run_onnxruntime
     from rivloom.frontends.onnx.survey import survey_model
 
-    return Format(import_model, "onnxruntime", run_onnxruntime, survey_model)
+    return Format(import_model, "onnxruntime", run_onnxruntime, survey_model, port_names)
 
 
 def _tflite() -> Format:
-    from rivloom.frontends.tflite import import_model
+    from rivloom.frontends.tflite import import_model, port_names
     from rivloom.frontends.tflite.reference import run_litert
     from rivloom.frontends.tflite.survey import survey_tflite
 
-    return Format(import_model, "LiteRT", run_litert, survey_tflite)
+    return Format(import_model, "LiteRT", run_litert, survey_tflite, port_names)
 
 
 _BY_SUFFIX = {".onnx": _onnx, ".onnxtxt": _onnx, ".tflite": _tflite}

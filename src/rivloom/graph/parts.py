@@ -6,8 +6,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rivloom.expr import Dim, as_dim, loads_in
+from rivloom.expr.index import dot
 from rivloom.graph import ops
-from rivloom.graph.ir import Graph, Node, Value
+from rivloom.graph.ir import Graph, Node, Value, axes_of
 from rivloom.graph.passes.layout import Layouts
 
 
@@ -41,6 +42,25 @@ def parts_of(graph: Graph, layouts: Layouts) -> dict[Value, Part]:
             if producer and not producer.op.bodies and same_order and isinstance(offset, int):
                 parts[value] = Part(outer.whole, offset)
     return parts
+
+
+def final_reshapes(graph: Graph, layouts: Layouts) -> list[Node]:
+    """The copies that give an output of a fused graph, and leave every element in its place."""
+
+    def moves_nothing(node: Node) -> bool:
+        if not isinstance(node.op, ops.Fused) or node.op.anchor or len(node.inputs) != 1:
+            return False
+        (source,), element, result = node.inputs, node.op.epilogue.element, node.output
+        producer = graph.producers.get(source)
+        is_own = producer and graph.uses[source] == 1 and not producer.op.bodies
+        is_reshaped = source.shape != result.shape and source.type.size == result.type.size
+        if not (is_own and is_reshaped and element.op == "load"):
+            return False
+        written = dot(axes_of(result.shape), layouts.strides(result))
+        return dot(element.args, layouts.strides(source)) is written
+
+    last = (graph.producers.get(value) for value in graph.outputs)
+    return [node for node in last if node and moves_nothing(node)]
 
 
 def scattered_into(node: Node, graph: Graph, layouts: Layouts) -> Value | None:

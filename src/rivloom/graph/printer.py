@@ -8,7 +8,7 @@ from dataclasses import fields
 from itertools import count
 
 from rivloom.graph import ops
-from rivloom.graph.ir import Graph, Op, Value
+from rivloom.graph.ir import Graph, Node, Op, Value
 
 
 def format_graph(graph: Graph, layouts: Mapping[Value, Sequence[int]] | None = None) -> str:
@@ -16,9 +16,19 @@ def format_graph(graph: Graph, layouts: Mapping[Value, Sequence[int]] | None = N
     return "\n".join(_Printer(layouts or {}).graph(graph)) + "\n"
 
 
+def format_node(node: Node) -> str:
+    """By itself, with the types of its inputs."""
+    printer = _Printer({})
+    inputs = [printer.define(x) if x.data is None else printer.use(x) for x in node.inputs]
+    return "\n".join(printer.node(node, inputs))
+
+
 def format_op(op: Op) -> str:
     attributes = ((f.name, getattr(op, f.name)) for f in fields(op) if f.repr)  # type: ignore[arg-type]
-    hidden = ("shape", *(name for name in ("dot", "partial_sums") if not getattr(op, name, None)))
+    hidden = (
+        "shape",
+        *(name for name in ("dot", "partial_sums", "in_rows") if not getattr(op, name, None)),
+    )
     shown = [f"{k}={v}" for k, v in attributes if not isinstance(v, Graph) and k not in hidden]
     return type(op).__name__.lower() + (f"[{', '.join(shown)}]" if shown else "")
 
@@ -44,13 +54,15 @@ class _Printer:
     def graph(self, graph: Graph) -> Iterator[str]:
         yield f"graph({', '.join(map(self.define, graph.inputs))}):"
         for node in graph.nodes:
-            inputs = ", ".join(map(self.use, node.inputs))
-            outputs = ", ".join(map(self.define, node.outputs))
-            comment = f"  # {json.dumps(node.sources)[1:-1]}" if node.sources else ""
-            head = "fused" if isinstance(node.op, ops.Fused) else format_op(node.op)
-            yield f"    {outputs} = {head}({inputs}){comment}"
-            yield from (f"        {line}" for line in self.details(node.op))
+            yield from (f"    {line}" for line in self.node(node, [*map(self.use, node.inputs)]))
         yield f"    return {', '.join(map(self.use, graph.outputs))}"
+
+    def node(self, node: Node, inputs: Sequence[str]) -> Iterator[str]:
+        outputs = ", ".join(map(self.define, node.outputs))
+        comment = f"  # {json.dumps(node.sources)[1:-1]}" if node.sources else ""
+        head = "fused" if isinstance(node.op, ops.Fused) else format_op(node.op)
+        yield f"{outputs} = {head}({', '.join(inputs)}){comment}"
+        yield from (f"    {line}" for line in self.details(node.op))
 
     def details(self, op: Op) -> Iterator[str]:
         if isinstance(op, ops.Fused):

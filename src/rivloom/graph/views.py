@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from rivloom.expr import Dim, Expr, as_dim, as_index, const, product
+from rivloom.expr import Dim, Expr, as_dim, as_index, const, least, product
 from rivloom.expr.index import dot, factors_of, terms_of
-from rivloom.graph.ir import Shape, ShapeError, axes_of
-from rivloom.graph.ops import View
+from rivloom.graph.ir import Node, Shape, ShapeError, axes_of
+from rivloom.graph.ops import Gather, View
 
 
 def strides_of(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -81,6 +81,14 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             )
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
+
+
+def is_view(node: Node) -> bool:
+    """Whether all that it reads is settled at compile time, as with a gather by a constant."""
+    if isinstance(node.op, Gather) and (table := node.inputs[1].data) is not None:
+        size = node.inputs[0].shape[node.op.axis]
+        return bool(table.size and table.min() >= 0 and table.max() < least(size))
+    return isinstance(node.op, View)
 
 
 def is_affine(index: Expr, axes: Collection[Expr]) -> bool:

@@ -27,6 +27,7 @@ from rivloom.expr import (
 )
 from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import INDEX, integer
+from rivloom.expr.index import dot
 from rivloom.graph import ops
 from rivloom.graph.ir import axes_of
 from rivloom.graph.views import unflatten
@@ -148,6 +149,13 @@ def _build(
     return replace(contraction, dot=op.anchor.dot, partial_sums=op.anchor.partial_sums)
 
 
+def _moving(builder: KernelBuilder, found: Expr) -> frozenset[Expr]:
+    """The variables that change what a load reads. A broadcast constant has strides of 0."""
+    if isinstance(found.value, Buffer):
+        return found.variables
+    return dot(found.args, builder.problem.inputs[found.value].strides).variables
+
+
 def _from_matmul(builder: KernelBuilder) -> Contraction:
     """Batch axes along which the right operand stays the same are just more rows."""
     left, right = builder.problem.op.operands
@@ -155,15 +163,17 @@ def _from_matmul(builder: KernelBuilder) -> Contraction:
     groups: list[Axis] = []
     slides: list[Slide] = []
     outer: list[Expr] = []
+    followed = {axis for found in loads_in(right.element) for axis in _moving(builder, found)}
     for number, (size, axis) in enumerate(zip(left.shape[:-1], axes_of(left.shape), strict=False)):
-        if number < len(left.shape) - 2 and axis in right.element.variables:
+        if number < len(left.shape) - 2 and axis in followed:
             groups.append(new_axis(f"group{number}", size))
             outer.append(groups[-1].variable)
         else:
             slides.append(_slide(number, size, size))
             outer.append(slides[-1].variable)
     k, column = depth.variable, columns.variable
-    indices = (*outer, column), (*outer, k), (*outer[:-1], k, column)
+    batch = (at if any(at is group.variable for group in groups) else 0 for at in outer[:-1])
+    indices = (*outer, column), (*outer, k), (*batch, k, column)
     return _build(builder, (tuple(groups), tuple(slides), depth, columns), indices)
 
 

@@ -269,6 +269,12 @@ class KernelBuilder(LoopBuilder):
         parameter = self._parameters[buffer.whole]
         return isinstance(parameter, Input) and self.problem.inputs[parameter.position].is_constant
 
+    def stays_in_cache(self, buffer: ir.Buffer) -> bool:
+        """Whether it is tiny, or scratch memory that the first cache can hold."""
+        is_scratch = isinstance(self._parameters.get(buffer.whole), Scratch)
+        size = greatest(buffer.bytes) * (1 if is_scratch else _PARTS_OF_THE_MEMORY)
+        return any(size < cache.size for cache in self.target.caches[:1])
+
     def tabulated(
         self, name: str, elements: Sequence[Expr], axes: Sequence[Axis], which: Expr
     ) -> Expr:

@@ -27,12 +27,13 @@ from rivloom.expr.dtypes import I32, INDEX
 from rivloom.graph import ops
 from rivloom.graph.interpreter import compact
 from rivloom.graph.ir import Carry, Graph, Model, Node, Value
-from rivloom.graph.parts import Part, appended_to, parts_of, scattered_into
+from rivloom.graph.parts import Part, appended_to, final_reshapes, parts_of, scattered_into
 from rivloom.graph.passes.layout import Layouts
 from rivloom.graph.views import strides_of
 from rivloom.kernels.attention import attention_kernel
 from rivloom.kernels.channelwise import channelwise_kernel
 from rivloom.kernels.choices import ChoiceError, Choices, Chooser, choices_text
+from rivloom.kernels.filter import filter_kernel
 from rivloom.kernels.gemm import gemm_kernel
 from rivloom.kernels.general import general_kernel
 from rivloom.kernels.indexed import indexed_kernel
@@ -62,6 +63,7 @@ from rivloom.loops.builder import LoopBuilder
 from rivloom.progress import Advance, task
 
 KERNELS = (
+    filter_kernel,
     winograd_kernel,
     planar_kernel,
     matvec_kernel,
@@ -175,7 +177,7 @@ class _Lowering:
             counters = {self._counter(key, held): n for key, (held, n) in model.caches.items()}
         self._parts |= parts_of(model.graph, self._layouts)
         waiting = [carry for carry in model.carries if not self._keep_in_state(carry)]
-        self._nodes(model.graph)
+        self._nodes(self._without_final_reshapes())
         for carry in waiting:
             self._copy_to_state(carry)
         for counter, total in counters.items():
@@ -184,6 +186,15 @@ class _Lowering:
             "run", tuple(self._all_buffers), model.dims, (*checks, *builder.finish())
         )
         return Lowered(entry, len(checks), self._places, tuple(self._steps))
+
+    def _without_final_reshapes(self) -> Graph:
+        """What they would copy is written straight to the caller's output."""
+        graph, ports = self._model.graph, [value for _, value in self._model.outputs]
+        needless = [x for x in final_reshapes(graph, self._layouts) if x.output in ports]
+        for node in needless:
+            self._buffers[node.inputs[0]] = self._buffers[node.output]
+        self._advance(len(needless))
+        return graph.with_nodes([node for node in graph.nodes if node not in needless])
 
     def _new_buffer(
         self, dtype: DType, size: Dim, place: ir.Place | None = None, local: ir.Space | None = None

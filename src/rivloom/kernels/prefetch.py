@@ -88,12 +88,13 @@ def prefetch_ahead(
     distance: int,
 ) -> None:
     """What a nest of loops will load `distance` lines later, if it is long enough to gain."""
-    accesses = [each for each in loads_in(value) if loops[-1].variable in each.variables]
+    moving = (each for each in loads_in(value) if loops[-1].variable in each.variables)
+    accesses = [each for each in moving if not builder.stays_in_cache(each.value)]
     lines = sum(ceil(lanes * each.dtype.bits / 8 / line_bytes(builder)) for each in accesses)
     for variable, step, trips in reversed(loops if accesses else ()):
         if trips >= 2 * (ahead := ceil(distance / lines)):
             later = {**point, variable: point[variable] + ahead * step}
-            for each in accesses:
+            for each in (each for each in accesses if not each.args[0].loads):
                 prefetch(builder, substitute(each, later), lanes, to_the_end=step == 1)
             return
         lines *= max(trips, 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rivloom.compiled import Argument, Call, Layer, Location
 from rivloom.graph import ops
 from rivloom.graph.ir import Node
+from rivloom.graph.printer import format_node
 from rivloom.kernels.kernel import Problem, Solution, Tensor
 from rivloom.loops import ir
 
@@ -45,6 +46,7 @@ class Step:
             tuple(_reported(call, module) for call in self.calls),
             self.mark,
             Location(value.name, value.type, self.tensor.strides, port, offset, *spaces),
+            format_node(self.node),
             self.solution.engine,
             self.solution.reason,
         )
@@ -53,6 +55,8 @@ class Step:
 def _reported(call: ir.Call, module: ir.Module) -> Call:
     def argument(formal: ir.Buffer, actual: ir.Buffer) -> Argument:
         place, offset = module.places[actual], module.offset_of(actual)
-        return Argument(place.space.value, place.port, offset, formal.bytes, formal.writable)
+        return Argument(
+            place.space.value, place.port, offset, formal.bytes, formal.writable, actual.name
+        )
 
     return Call(call.function.name, tuple(map(argument, call.function.buffers, call.buffers)))

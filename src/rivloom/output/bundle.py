@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rivloom.compiled import ALIGNMENT, Compiled
 from rivloom.errors import Error, suggestion
+from rivloom.loops.printer import format_function
 from rivloom.output.code import assembly_text, object_file
 from rivloom.output.content import Content
 from rivloom.output.describe import describe
@@ -17,12 +18,11 @@ from rivloom.output.header import header_text
 from rivloom.output.image import build_image
 from rivloom.output.linux import linux_executable, shared_library
 from rivloom.output.memories import intel_hex_images, readmemh_images
-from rivloom.output.names import REPORT, TARGET, WEIGHTS, WEIGHTS_SECTION, Names, comment_text
+from rivloom.output.names import PAGE, REPORT, TARGET, WEIGHTS, WEIGHTS_SECTION, Names, comment_text
+from rivloom.output.page import page_text
 from rivloom.output.report import Report, Source
 from rivloom.output.templating import render
 from rivloom.targets import Target, load_target, target_text
-
-_PAGE = "report.html"
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Bundle:
         return self.files[name]
 
     def with_files(self, files: Mapping[str, Content]) -> Bundle:
-        listed = tuple(sorted({*files, REPORT, _PAGE}))
+        listed = tuple(sorted({*files, REPORT, PAGE}))
         return replace(self, report=replace(self.report, files=listed), files=files)
 
 
@@ -109,8 +109,10 @@ _EXTRAS = {
 def bundle_of(compiled: Compiled, names: Names, sources: Mapping[str, Source]) -> Bundle:
     """`sources` has each model's, by the name of its entry point."""
     image = build_image(compiled, names)
+    kernels = dict.fromkeys(x for entry in compiled.entries for x in entry.module.kernels)
     texts = {
-        f"{names.stem}.s": assembly_text(compiled, names),
+        names.assembly: assembly_text(compiled, names),
+        names.loops: "\n".join(map(format_function, kernels)),
         names.header: header_text(compiled, names),
         "weights.s": render(
             "weights.s",
@@ -151,8 +153,10 @@ def extra_kinds(emit: str | Iterable[str]) -> set[str]:
     return kinds
 
 
-def with_extras(bundle: Bundle, emit: str | Iterable[str]) -> Bundle:
-    """With the optional files that `emit` asks for, and without the others."""
+def with_extras(bundle: Bundle, emit: str | Iterable[str] | None) -> Bundle:
+    """With the optional files that `emit` asks for, and without the others. None keeps them."""
+    if emit is None:
+        return bundle
     kinds, files = extra_kinds(emit), dict(bundle.files)
     for kind, extra in _EXTRAS.items():
         names = extra.names(bundle)
@@ -165,7 +169,7 @@ def with_extras(bundle: Bundle, emit: str | Iterable[str]) -> Bundle:
 
 def save_bundle(bundle: Bundle, folder: Path) -> None:
     reports = {
-        _PAGE: Content.of_text(render(_PAGE, report=bundle.report)),
+        PAGE: Content.of_text(page_text(bundle.report, bundle.target, bundle.files)),
         REPORT: Content.of_text(bundle.report.to_json()),
     }
     executable = {bundle.names.linux, bundle.names.library}
@@ -177,7 +181,7 @@ def load_bundle(folder: Path) -> Bundle:
     try:
         report = read_report(folder)
         present = [name for name in report.files if (folder / name).is_file()]
-        files = {n: Content.of_file(folder / n) for n in present if n not in (REPORT, _PAGE)}
+        files = {n: Content.of_file(folder / n) for n in present if n not in (REPORT, PAGE)}
     except OSError as error:
         raise Error(f"cannot read {error.filename}: {error.strerror}") from None
     if TARGET not in files:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rivloom.ppa.area import area_of
 from rivloom.ppa.energy import Energy
@@ -11,6 +11,10 @@ from rivloom.targets import Target
 from rivloom.targets.accelerator import NPU
 from rivloom.targets.buildable import has_rtl
 from rivloom.targets.technology import Source, unit_of
+
+ISSUE = "issue"
+QUEUES = "load", "execute", "store"
+"""With the pipes and the memories, what a `Cost` can keep busy."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,14 @@ class Cost:
 
     name: str
     cycles: int
-    energy: Energy
+    energy: Energy | None
+    """None for a layer that did not run."""
+    instructions: int = 0
+    macs: int = 0
+    busy: dict[str, float] = field(default_factory=dict)
+    """The share of its cycles for which each pipe, memory and queue was at work."""
+    bytes: dict[str, int] = field(default_factory=dict)
+    """That each memory served."""
 
 
 @dataclass(frozen=True)
@@ -80,3 +91,7 @@ class Simulation:
     power_mw: float
     """On the chip."""
     layers: tuple[Cost, ...]
+    entry: str = ""
+    dims: dict[str, int] = field(default_factory=dict)
+    mnemonics: dict[str, int] = field(default_factory=dict)
+    """How often each was executed."""

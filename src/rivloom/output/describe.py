@@ -154,12 +154,13 @@ def _layer(
         calls=tuple(_call(call, names, symbols) for call in layer.calls),
         engine=layer.engine,
         reason=layer.reason,
+        graph=layer.graph,
     )
 
 
 def _call(call: compilation.Call, names: Names, symbols: Symbols) -> report.Call:
     def argument(at: compilation.Argument) -> report.Argument:
         offset, size = _formulas((at.offset, at.bytes), symbols)
-        return report.Argument(at.space, at.port, offset, size, at.writable)
+        return report.Argument(at.space, at.port, offset, size, at.writable, at.buffer)
 
     return report.Call(names.symbol(call.kernel), tuple(map(argument, call.arguments)))

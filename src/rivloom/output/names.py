@@ -10,6 +10,7 @@ from rivloom.errors import Error
 from rivloom.labels import label_of
 
 REPORT = "report.json"
+PAGE = "report.html"
 TARGET = "target.toml"
 WEIGHTS = "weights.bin"
 EXPORT = "source.onnx"
@@ -49,6 +50,14 @@ class Names:
     @property
     def image(self) -> str:
         return f"{self.stem}.elf"
+
+    @property
+    def assembly(self) -> str:
+        return f"{self.stem}.s"
+
+    @property
+    def loops(self) -> str:
+        return f"{self.stem}.loops"
 
     @property
     def header(self) -> str:

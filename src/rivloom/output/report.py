@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,7 @@ from rivloom.compiled import CORE, CustomUse
 from rivloom.errors import Error, suggestion
 from rivloom.expr import Array
 from rivloom.expr.dtypes import DTYPES, from_numpy
+from rivloom.graph.wiring import Seam
 from rivloom.output.chip import Chip, Simulation
 from rivloom.output.formulas import Formula, evaluate
 from rivloom.output.names import EXPORT
@@ -68,6 +70,15 @@ class Source:
     export_sha256: str | None = None
     """Of `export_file`, if the model was exported or fetched. `verify` then compares with that."""
     export_file: str = EXPORT
+    models: dict[str, Source] = field(default_factory=dict)
+    """If several were fused into one: each, in order."""
+    seams: dict[str, Seam] = field(default_factory=dict)
+
+    @staticmethod
+    def of_chain(models: Mapping[str, Source], seams: Mapping[str, Seam]) -> Source:
+        digest = hashlib.sha256("".join(x.sha256 for x in models.values()).encode()).hexdigest()
+        runtime = " and ".join(dict.fromkeys(each.runtime for each in models.values()))
+        return Source(None, digest, runtime, models=dict(models), seams=dict(seams))
 
 
 @dataclass(frozen=True)
@@ -160,6 +171,7 @@ class Argument:
     offset: Formula
     bytes: Formula
     writable: bool
+    buffer: str = ""
 
 
 @dataclass(frozen=True)
@@ -184,6 +196,7 @@ class Layer:
     calls: tuple[Call, ...] = ()
     engine: str = CORE
     reason: str = ""
+    graph: str = ""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from functools import cache
 import jinja2
 
 from rivloom.output.names import c_string, comment_text, printable
-from rivloom.output.plots import convergence
 from rivloom.output.units import (
     area_text,
     byte_text,
@@ -40,7 +39,6 @@ def _environment(package: str) -> jinja2.Environment:
         power=power_text,
         time=time_text,
         checked=error_text,
-        convergence=convergence,
     )
     return environment
 

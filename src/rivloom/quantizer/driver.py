@@ -17,6 +17,7 @@ from rivloom.errors import Error, suggestion
 from rivloom.frontends.exporters import Export
 from rivloom.frontends.extras import require_extra
 from rivloom.frontends.formats import SourceModel, format_of
+from rivloom.frontends.onnx.reference import run_onnxruntime
 from rivloom.frontends.onnx.writer import write_onnx
 from rivloom.kernels.arithmetic import fast_types
 from rivloom.options import Bindings
@@ -76,11 +77,13 @@ class Quantization:
         self._demands = Demands.of(target, sparingly=options.method == DYNAMIC)
         self._choices = [_as_demanded(x, options, self._demands) for x in _choices(options, target)]
         self._tuner = tuner.shared_by(len(self._choices))
-        self._source, self.bindings = _as_onnx(source, bindings)
+        self._source, self.bindings = as_onnx(source, bindings)
         self._origin = _origin(source)
         self._notices = list(source.notices) if isinstance(source, Export) else []
         with task("Preparing the model"):
-            self._model = prepare(self._source, max(choice.opset for choice in self._choices))
+            self._model = prepare(
+                self._source, max(choice.opset for choice in self._choices), self.bindings
+            )
         self._layers = find_layers(self._model)
         if not self._layers:
             raise Error(
@@ -170,8 +173,8 @@ class Quantization:
         if (samples := self._calibration or self._evaluation) is None:
             return
         first, prepared = samples.some(1), ir.serde.serialize_model(self._model)
-        (before,), (after,) = (outputs_of(m, first, "Checking") for m in (self._source, prepared))
-        for name, array in before.arrays.items():
+        (sample,), (after,) = first, outputs_of(prepared, first, "Checking")
+        for name, array in run_onnxruntime(self._source, sample.arrays).items():
             if isinstance(array, np.ndarray) and array.dtype == np.float32:
                 (deviation := Deviation()).add(array, after.arrays[name])
                 if deviation.percent > _PREPARATION_ERROR:
@@ -257,7 +260,7 @@ def _as_demanded(choice: Choice, options: Options, demands: Demands) -> Choice:
     return replace(choice, group_size="tensor") if demands.is_symmetric and is_open else choice
 
 
-def _as_onnx(source: SourceModel | Export, bindings: Bindings) -> tuple[SourceModel, Bindings]:
+def as_onnx(source: SourceModel | Export, bindings: Bindings) -> tuple[SourceModel, Bindings]:
     """With the bindings that are left to apply."""
     if isinstance(source, Export):
         return source.model, bindings

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from rivloom.errors import Error
 from rivloom.frontends.exporters.export import MOST_BYTES
+from rivloom.frontends.onnx.definitions import in_opset, with_definitions
 from rivloom.frontends.onnx.reader import read_model, read_tensor, refusing
+from rivloom.options import Bindings
 from rivloom.quantizer.editing import Editor, remove_unused
 from rivloom.quantizer.layers import (
     Layer,
@@ -38,7 +39,9 @@ _LARGEST_INLINE = 1024
 """In elements. ONNX's own tools need to see only small constants, such as shapes."""
 
 
-def prepare(source: Path | onnx.ModelProto, opset: int = GROUP_OPSET) -> ir.Model:
+def prepare(
+    source: Path | onnx.ModelProto, opset: int = GROUP_OPSET, bindings: Bindings | None = None
+) -> ir.Model:
     """A model of at least this opset whose weights are initializers, with batch normalization
     folded into them. Each node has a name of its own."""
     where = str(source) if isinstance(source, Path) else "the model"
@@ -46,6 +49,7 @@ def prepare(source: Path | onnx.ModelProto, opset: int = GROUP_OPSET) -> ir.Mode
         model = read_model(source)
         _require_float(model)
         _load_initializers(model.graph)
+        model = with_definitions(model, bindings or Bindings())
         model = _converted(model, min(opset, GROUP_OPSET))
         LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         editor = Editor(model.graph)
@@ -85,23 +89,14 @@ def _load_initializers(graph: ir.Graph) -> None:
 
 def _converted(model: ir.Model, opset: int) -> ir.Model:
     """With shapes inferred. ONNX's tools copy the model, so the weights are lent out meanwhile."""
-    graph, own = model.graph, model.opset_imports.setdefault("", opset)
+    graph = model.graph
     lent = {}
     for name, value in list(graph.initializers.items()):
         if (tensor := value.const_value) is not None and tensor.size > _LARGEST_INLINE:
             lent[name] = tensor
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
             graph.inputs.append(graph.initializers.pop(name))
-    model.ir_version = max(model.ir_version, 10)  # the first with notes on nodes
-    proto = ir.serde.serialize_model(model)
-    if own < opset:
-        try:
-            proto = onnx.version_converter.convert_version(proto, opset)
-        except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise Error(
-                f"this precision needs opset {opset}, and ONNX cannot convert it from opset {own} "
-                f"({str(error).strip()[-200:]}). Export it with opset {opset}."
-            ) from None
+    proto = ir.serde.serialize_model(in_opset(model, opset))
     converted = ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(proto))
     for value in [value for value in converted.graph.inputs if value.name in lent]:
         converted.graph.inputs.remove(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
+from rivloom.drafts import written_whole
 from rivloom.errors import Error
 from rivloom.quantizer.choices import choices_in, format_name
 from rivloom.quantizer.costs import layer_bytes
@@ -43,13 +43,8 @@ class Quantized:
         """Write the ONNX file, whole or not at all."""
         path = Path(path)
         require_destination(path)
-        try:
-            with tempfile.TemporaryDirectory(prefix=".rivloom-", dir=path.parent) as staging:
-                staged = Path(staging, path.name)
-                staged.write_bytes(self.model.SerializeToString(deterministic=True))
-                staged.replace(path)
-        except OSError as error:
-            raise Error(f"cannot write {path}: {error.strerror}") from None
+        with written_whole(path) as draft:
+            draft.write_bytes(self.model.SerializeToString(deterministic=True))
 
 
 def require_destination(path: Path) -> None:

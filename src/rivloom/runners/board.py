@@ -49,6 +49,7 @@ class Profile:
     traffic: dict[int, dict[str, Traffic]] = field(default_factory=dict)
     readings: dict[int, Reading] = field(default_factory=dict)
     counters: Counters | None = None
+    mnemonics: Counter[str] = field(default_factory=Counter)
 
 
 class Board:
@@ -78,7 +79,7 @@ class Board:
         self.report, self._given = report.at(sizes), sizes
         self._names = Names(report.name, report.entry)
         if self._checks:
-            self._guard = Guard(self._machine, self.image, self.report, self._sizes)
+            self._guard = Guard(self._machine, self.image, self.report, self.sizes)
         entry, self._ends = self.symbol("run").start, defaultdict(list)
         for at, layer in enumerate(self.report.layers):
             self._ends[entry + layer.done].append(at)
@@ -106,7 +107,7 @@ class Board:
     @property
     def macs(self) -> list[int]:
         """Of each layer, in the last call."""
-        sizes = self._sizes()
+        sizes = self.sizes()
         return [evaluate(layer.macs_formula, sizes) for layer in self.report.layers]
 
     @property
@@ -134,7 +135,8 @@ class Board:
             if at.writable and at.address in memory:
                 at.content[:] = content[at.address - memory.start :][: len(at.content)]
 
-    def _sizes(self) -> Sizes:
+    def sizes(self) -> Sizes:
+        """Of the last call."""
         computed = self._buffer("dims").view("<i4")[len(self.report.dims) :]
         return self.report.with_computed(self._given, computed)
 
@@ -165,12 +167,12 @@ class Board:
 
     def read_outputs(self) -> dict[str, Array]:
         return {
-            port.name: port.loaded(self._buffer(f"output_{at}"), self._sizes())
+            port.name: port.loaded(self._buffer(f"output_{at}"), self.sizes())
             for at, port in enumerate(self.report.outputs)
         }
 
     def _elements(self, location: Location) -> Array:
-        memory, sizes = self._shared("state" if location.is_state else "arena"), self._sizes()
+        memory, sizes = self._shared("state" if location.is_state else "arena"), self.sizes()
         if location.is_on_chip and self._machine.accelerator:
             memory = self._machine.accelerator.scratchpad
         if location.output is not None:
@@ -202,7 +204,7 @@ class Board:
         return_address = self._return_address = self._machine.unsigned(_RA)
         self._machine.break_at(return_address)
         limit = min(registers.instructions + (self._limit or NO_LIMIT), NO_LIMIT)
-        reading = self.meter.read()
+        reading, executed = self.meter.read(), self._machine.instruction_mix()
         while registers.pc != return_address:
             cycle, instructions = registers.cycle, registers.instructions
             served = self._machine.traffic() if self._counts_traffic else {}
@@ -225,6 +227,7 @@ class Board:
             for name, after in self._machine.traffic().items() if served else ():
                 own = profile.traffic.setdefault(last, {})
                 own[name] = after.since(served[name], plus=own.get(name))
+        profile.mnemonics = self._machine.instruction_mix() - executed
         return profile
 
     def _resume(self, limit: int) -> None:

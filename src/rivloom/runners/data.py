@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from rivloom.drafts import written_whole
 from rivloom.errors import Error
 from rivloom.expr import Array
 
@@ -96,13 +96,7 @@ def input_for(file: Path, names: Sequence[str], alone: bool) -> str:
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     """An `.npz`, whole or not at all. `numpy.savez` could not store an output called `file`."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".rivloom-", dir=path.parent) as staging:
-            with zipfile.ZipFile(Path(staging, path.name), "w") as archive:
-                for name, array in arrays.items():
-                    member = zipfile.ZipInfo(f"{name}.npy")
-                    with archive.open(member, "w", force_zip64=True) as stream:
-                        np.lib.format.write_array(stream, array)
-            Path(staging, path.name).replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    with written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, array)

@@ -1,4 +1,4 @@
-"""Reads a simulated machine's counters as energy."""
+"""Reads a simulated machine's counters as energy, and as the load on each of its parts."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from functools import cache
 
 import numpy as np
 
+from rivloom.isa.instruction import Instruction
+from rivloom.isa.registers import VType
+from rivloom.output.chip import ISSUE
 from rivloom.ppa.energy import CORE_COMPONENTS, Energy, Prices
 from rivloom.sim.machine import Machine
+from rivloom.targets.timing import timing_of
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Reading:
     core: Counter[str] = field(default_factory=Counter)
     traffic: Counter[str] = field(default_factory=Counter)
     work: Counter[str] = field(default_factory=Counter)
+    occupied: Counter[str] = field(default_factory=Counter)
+    """In cycles: of the issue slots, each pipe and each of an accelerator's queues."""
 
     def __add__(self, other: Reading) -> Reading:
         return Reading(
@@ -35,27 +41,52 @@ class Reading:
 class Meter:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._prices = machine, Prices(machine.target)
-        self._price_of = cache(self._prices.of_instruction)
-        self._of_operations = np.zeros((0, len(CORE_COMPONENTS)))
+        target = machine.target
+        pipes = sorted({unit.pipe for unit in target.core.units.values() if unit.pipe})
+        self._pipes, self._slots = pipes, [ISSUE, *(f"{pipe} pipe" for pipe in pipes)]
+        self._row_of = cache(self._row)
+        self._rows = np.zeros((0, len(CORE_COMPONENTS) + len(self._slots)))
+        self._line = target.caches[0].line or 0 if target.caches else 0
+
+    def _row(self, instruction: Instruction, vtype: VType | None) -> tuple[float, ...]:
+        """What one execution adds: its energies, and then its cycles."""
+        target = self._machine.target
+        timing = timing_of(target, instruction, vtype)
+        cycles = (timing.occupancy * (pipe == timing.pipe) for pipe in self._pipes)
+        return (
+            *self._prices.of_instruction(instruction, vtype),
+            1 / target.core.issue_width,
+            *cycles,
+        )
 
     def read(self) -> Reading:
         """Since the machine started."""
-        machine, operations = self._machine, self._machine.operations
-        if fresh := operations.kinds[len(self._of_operations) :]:
-            prices = [self._price_of(*kind) for kind in fresh]
-            self._of_operations = np.concatenate([self._of_operations, prices])
-        core = (operations.executions() @ self._of_operations).tolist()
-        line = machine.target.caches[0].line or 0 if machine.target.caches else 0
-        # A miss writes a line into the cache.
-        traffic = {
-            name: each.bytes + each.misses * line for name, each in machine.traffic().items()
-        }
-        return Reading(
-            machine.registers.cycle,
-            Counter(dict(zip(CORE_COMPONENTS, core, strict=True))),
-            Counter(traffic),
-            Counter(machine.accelerator.work() if machine.accelerator else {}),
+        machine, operations, engine = (
+            self._machine,
+            self._machine.operations,
+            self._machine.accelerator,
         )
+        if fresh := operations.kinds[len(self._rows) :]:
+            self._rows = np.concatenate([self._rows, [self._row_of(*kind) for kind in fresh]])
+        totals = iter((operations.executions() @ self._rows).tolist())
+        core, occupied = (
+            dict(zip(x, totals, strict=False)) for x in (CORE_COMPONENTS, self._slots)
+        )
+        if engine and machine.target.engine:
+            units = machine.target.engine.units
+            occupied |= {f"{queue} queue": n / units for queue, n in engine.busy().items()}
+        # A miss writes a line into the cache.
+        traffic = {name: x.bytes + x.misses * self._line for name, x in machine.traffic().items()}
+        counts = core, traffic, engine.work() if engine else {}, occupied
+        return Reading(machine.registers.cycle, *map(Counter, counts))
+
+    def busy(self, reading: Reading) -> dict[str, float]:
+        """As shares of its cycles. The first cache has the load pipe to speak for it."""
+        cycles = dict[str, float](reading.occupied)
+        for name, memory in self._machine.target.memory.items():
+            if memory.level != 1 and reading.traffic[name]:
+                cycles[f"{name} port"] = reading.traffic[name] / memory.bandwidth
+        return {name: round(n / max(reading.cycles, 1), 4) for name, n in cycles.items()}
 
     def energy(self, reading: Reading) -> Energy:
         return self._prices.energy(reading.cycles, reading.core, reading.traffic, reading.work)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rivloom.expr import Array
+from rivloom.frontends.chain import Chain
 from rivloom.frontends.damage import refusing_damage
 from rivloom.frontends.exporters import Export
 from rivloom.frontends.formats import SourceModel, format_of
@@ -34,9 +35,12 @@ def identify(model: SourceModel | Export) -> Source:
 
 
 def run_reference(
-    model: SourceModel, inputs: Mapping[str, Array], tensors: Collection[str] = ()
+    model: SourceModel | Chain, inputs: Mapping[str, Array], tensors: Collection[str] = ()
 ) -> dict[str, Array]:
     """The model's outputs, and those of the named inner `tensors` that it has."""
+    if isinstance(model, Chain):
+        with task("Running each model in its own runtime"):
+            return model.run(inputs, tensors)
     format = format_of(model)
     with task(f"Running {format.runtime}"):
         return format.run(model, inputs, tensors)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rivloom.compiled import CORE
-from rivloom.errors import Error
 from rivloom.expr import Array
-from rivloom.output.chip import Cost, Simulation
+from rivloom.output.chip import Simulation
 from rivloom.ppa.energy import Energy
 from rivloom.sim.machine import Traffic
 
@@ -75,13 +74,8 @@ class Result:
     notices: tuple[str, ...] = ()
     queues: dict[str, int] | None = None
     energy: Energy | None = None
-
-    def for_report(self) -> Simulation:
-        if not (self.energy and self.cycles and self.latency_s and self.power_mw):
-            raise Error("only a run in the simulator has the figures for a report")
-        layers = (Cost(each.name, each.cycles, each.energy) for each in self.layers if each.energy)
-        total = Cost("total", self.cycles, self.energy)
-        return Simulation(total, self.latency_s, self.power_mw, tuple(layers))
+    simulation: Simulation | None = field(default=None, repr=False)
+    """What the reports keep of it."""
 
     @property
     def power_mw(self) -> float | None:

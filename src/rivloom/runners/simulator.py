@@ -10,15 +10,16 @@ from itertools import compress
 from rivloom.compiled import CORE
 from rivloom.errors import CheckError
 from rivloom.output.bundle import Bundle
+from rivloom.output.chip import Cost, Simulation
 from rivloom.output.report import Report
 from rivloom.progress import task, unseen
 from rivloom.runners.board import Board, Observer, Profile
 from rivloom.runners.feed import Feed
 from rivloom.runners.meter import Reading
-from rivloom.runners.peak import array_macs, peak_macs
 from rivloom.runners.probes import Probes
 from rivloom.runners.result import LayerResult, Result
 from rivloom.targets import Target
+from rivloom.targets.peak import array_macs, peak_macs
 
 _NO_PROBES = Probes()
 
@@ -105,7 +106,7 @@ def result_of(
         )
         for at, (layer, macs) in enumerate(zip(board.report.layers, layer_macs, strict=True))
     )
-    return Result(
+    result = Result(
         board.read_outputs(),
         runner,
         notices=notices,
@@ -118,3 +119,20 @@ def result_of(
         energy_pj=energy.total_pj if energy else None,
         **(vars(cold.counters) if cold.counters else {}),
     )
+    return replace(result, simulation=_for_reports(result, board, cold))
+
+
+def _for_reports(result: Result, board: Board, profile: Profile) -> Simulation | None:
+    def cost(name: str, figures: Result | LayerResult, macs: int, reading: Reading) -> Cost:
+        moved = {memory: reading.traffic[memory] for memory in board.report.memories}
+        counts = figures.cycles or 0, figures.energy, figures.instructions or 0, macs
+        return Cost(name, *counts, board.meter.busy(reading), moved)
+
+    if not (result.latency_s and result.power_mw):
+        return None
+    readings = [profile.readings.get(at, Reading()) for at in range(len(result.layers))]
+    layers = [cost(x.name, x, x.macs, own) for x, own in zip(result.layers, readings, strict=True)]
+    total = cost("total", result, sum(x.macs for x in layers), sum(readings, Reading()))
+    where = board.report.entry, {symbol: int(size) for symbol, size in board.sizes().items()}
+    mix = dict(profile.mnemonics.most_common())
+    return Simulation(total, result.latency_s, result.power_mw, tuple(layers), *where, mix)

@@ -13,10 +13,12 @@ import onnx
 
 from rivloom.errors import Error
 from rivloom.expr import Array
+from rivloom.frontends.chain import Chain
 from rivloom.frontends.exporters import Export
 from rivloom.frontends.formats import SourceModel
 from rivloom.output.bundle import Bundle
 from rivloom.output.names import WEIGHTS
+from rivloom.output.report import Source
 from rivloom.runners import simulator
 from rivloom.runners.comparison import Comparison, Tolerance, compare
 from rivloom.runners.feed import Feed
@@ -55,16 +57,26 @@ class Verification:
 
 
 def choose_model(
-    bundle: Bundle, given: SourceModel | Export | None, remembered: SourceModel | None
-) -> tuple[SourceModel, tuple[str, ...]]:
-    """The model to compare with, and notices. One that has changed must be asked for by name."""
+    bundle: Bundle, given: SourceModel | Export | None, remembered: Mapping[str, SourceModel]
+) -> tuple[SourceModel | Chain, tuple[str, ...]]:
+    """The model to compare with, and notices. `remembered` has those that were compiled from
+    memory, by name. One that has changed must be asked for with `given`."""
     source = bundle.report.source
     if given is not None:
         same = identify(given).sha256 == source.sha256
         notices = () if same else ("The model is not the one that was compiled.",)
         return given.model if isinstance(given, Export) else given, notices
+    if source.models:
+        models = {
+            n: _compiled_model(bundle, x, remembered.get(n)) for n, x in source.models.items()
+        }
+        return Chain(models, source.seams), ()
+    return _compiled_model(bundle, source, remembered.get(bundle.report.entry)), ()
+
+
+def _compiled_model(bundle: Bundle, source: Source, remembered: SourceModel | None) -> SourceModel:
     if source.export_sha256 is not None:
-        return _saved_export(bundle), ()
+        return _saved_export(bundle, source)
     model = remembered if source.path is None else Path(source.path)
     if model is None:
         raise Error("the program was compiled from a model in memory. Give it with --model.")
@@ -75,13 +87,13 @@ def choose_model(
             f"{source.path or 'the model'} has changed since it was compiled. "
             "Compile it again, or compare with it all the same by giving it with --model."
         )
-    return model, ()
+    return model
 
 
-def _saved_export(bundle: Bundle) -> onnx.ModelProto:
-    name = bundle.report.source.export_file
+def _saved_export(bundle: Bundle, source: Source) -> onnx.ModelProto:
+    name = source.export_file
     content = bundle.files[name].view() if name in bundle.files else b""
-    if hashlib.sha256(content).hexdigest() != bundle.report.source.export_sha256:
+    if hashlib.sha256(content).hexdigest() != source.export_sha256:
         raise Error(
             f"the output folder's {name} is gone or has changed. "
             "Compile the model again, or give it with --model."
@@ -92,7 +104,7 @@ def _saved_export(bundle: Bundle) -> onnx.ModelProto:
 class Reference:
     """The source model in its own runtime, with a state of its own."""
 
-    def __init__(self, bundle: Bundle, model: SourceModel) -> None:
+    def __init__(self, bundle: Bundle, model: SourceModel | Chain) -> None:
         self._report, self._model = bundle.report, model
         empty = {cache.dim: 0 for cache in self._report.caches}
         self._state = {x.name: np.zeros(x.shape_at(empty), x.numpy) for x in self._report.state}

@@ -73,8 +73,8 @@ class Verifier:
         return feeds[:1], ("Only the first step was checked. --runner sim follows the state.",)
 
     def _steps(self, bundle: Bundle, feeds: Sequence[Feed]) -> Verification:
-        report, tolerance = bundle.report, self.tolerance
-        model, notices = checks.choose_model(bundle, self.given, self.remembered.get(report.entry))
+        tolerance = self.tolerance
+        model, notices = checks.choose_model(bundle, self.given, self.remembered)
         reference, is_quantized = Reference(bundle, model), checks.amplifies_rounding(bundle)
         feeds, cut_short = self._followed(feeds, is_quantized)
         if is_quantized or self.per_layer:

@@ -9,6 +9,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer
 
+from rivloom.errors import Error
+
 _QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[-+]?\d+)?)\s*(\S*)\s*")
 
 
@@ -45,3 +47,15 @@ Cycles = Annotated[
     int, BeforeValidator(CYCLES.parse), PlainSerializer(lambda n: f"{n} cycle" + "s" * (n != 1))
 ]
 Rate = Annotated[float, BeforeValidator(RATE.parse), PlainSerializer(RATE.format)]
+
+
+def size_in_bytes(flag: str, given: int | str) -> int:
+    """An option's value: a number of bytes, or a size with its unit."""
+    text = str(given).strip()
+    try:
+        size = int(text) if text.removeprefix("-").isdecimal() else int(BYTES.parse(text))
+    except (ValueError, OverflowError) as error:
+        raise Error(f"{flag}: {error}") from None
+    if size < 1:
+        raise Error(f"{flag} must be 1 byte or more, not {given}")
+    return size

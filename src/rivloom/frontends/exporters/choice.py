@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from rivloom.errors import Error
-from rivloom.frontends.exporters import hub, llama, pytorch, tensorflow
+from rivloom.frontends.exporters import hub, llama, pytorch, script, tensorflow
 from rivloom.frontends.exporters.export import Export
 from rivloom.frontends.formats import SourceModel
 from rivloom.options import Bindings
@@ -32,8 +32,10 @@ def exported(given: object, example_inputs: object, bindings: Bindings) -> Sourc
         raise Error("example_inputs is only for a torch.nn.Module. Leave it out.")
     if isinstance(given, onnx.ModelProto):
         return given
+    if (scripts := sys.modules.get("onnxscript")) and isinstance(given, scripts.OnnxFunction):
+        return script.export_function(given)
     if not isinstance(given, str | os.PathLike):
-        kinds = "a path, an onnx.ModelProto or a torch.nn.Module"
+        kinds = "a path, an onnx.ModelProto, an onnxscript function or a torch.nn.Module"
         raise Error(f"a model is {kinds}, not {type(given).__name__}")
     path = Path(given)
     if path.as_posix().startswith(hub.PREFIX):

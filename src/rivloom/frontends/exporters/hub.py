@@ -45,7 +45,7 @@ def export_repository(name: str, bindings: Bindings) -> Export:
     if is_timm and find_spec("timm") is None:
         raise Error(f"{name} is a timm model. Install that beside PyTorch: pip install timm")
     library = "timm" if is_timm else "transformers"
-    require_extra("hf", f"{name}, which has no ONNX file,", "torch", "onnxscript", library)
+    require_extra("hf", f"{name}, which has no ONNX file,", "torch", library)
     with task("Exporting to ONNX"), foreign_code(f"{name}: {library} cannot run it"):
         model, notices = (export_timm if is_timm else export_transformer)(repository)
     return Export(model, name, notices)

@@ -28,7 +28,7 @@ OpenAxes = Mapping[str, Mapping[int, str]]
 
 def export_module(module: Any, example_inputs: object, bindings: Bindings) -> Export:
     """An axis stays open if `dims` speaks of it as `INPUT:AXIS`. Others are as in the example."""
-    require_extra("torch", "a PyTorch model", "torch", "onnxscript")
+    require_extra("torch", "a PyTorch model", "torch")
     if example_inputs is None:
         raise Error("a torch.nn.Module needs example_inputs: a tensor, a tuple or a dict of them")
     with task("Exporting to ONNX"), foreign_code("example_inputs do not suit the module"):
@@ -43,7 +43,7 @@ def export_module(module: Any, example_inputs: object, bindings: Bindings) -> Ex
 
 
 def export_archive(path: Path) -> Export:
-    require_extra("torch", "a .pt2 file", "torch", "onnxscript")
+    require_extra("torch", "a .pt2 file", "torch")
     with foreign_code(f"{path}: torch.export.load cannot read it"):
         import torch
 

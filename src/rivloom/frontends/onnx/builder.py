@@ -8,13 +8,15 @@ from itertools import chain, count
 
 import onnx_ir as ir
 
-from rivloom.errors import Error
+from rivloom.errors import Error, suggestion
 from rivloom.expr import Expr, as_index, greatest
 from rivloom.frontends import limits
 from rivloom.frontends.lookup import component
+from rivloom.frontends.onnx.calls import RunTimeValueError, call_operator
 from rivloom.frontends.onnx.containers import Operand, Tensors, as_tensor
 from rivloom.frontends.onnx.reader import read_tensor, refusing
-from rivloom.frontends.onnx.registry import RunTimeValueError, call_operator, node_name
+from rivloom.frontends.onnx.registry import is_own, node_name
+from rivloom.frontends.onnx.text import line_of
 from rivloom.frontends.symbolic import SymbolicBuilder
 from rivloom.graph.ir import Graph, ShapeError, Value
 from rivloom.graph.passes.dead_code import remove_dead_code
@@ -36,6 +38,8 @@ class Builder(SymbolicBuilder):
         """Likewise the positions that each pair of run-time bounds counts."""
         self._steered: dict[Expr, tuple[str, Value]] = outer._steered if outer else {}
         """The dimensions that would be fixed if a node's input were: the node and the size."""
+        self.own_calls: dict[ir.Node, Sequence[Operand | None]] = outer.own_calls if outer else {}
+        """What each node that no other runtime knows was given."""
         self._elements: dict[tuple[Value, int], Value] = {}
         self.unrolled: Iterator[int] = outer.unrolled if outer else count(1)
         """Counts the rounds of loops that were unrolled, over the whole model."""
@@ -92,7 +96,7 @@ class Builder(SymbolicBuilder):
     def _translate_nodes(self, graph: ir.Graph, unnamed: set[ir.Value]) -> None:
         for node in graph:
             self.node, self.source = node, node_name(node)
-            with refusing(f"node {self.source!r} ({node.op_type})"):
+            with refusing(f"{line_of(node)}node {self.source!r} ({node.op_type})"):
                 results = self._translate_node(node)
             for output, result in zip(node.outputs, results, strict=False):
                 if isinstance(result, Tensors):
@@ -112,6 +116,8 @@ class Builder(SymbolicBuilder):
     def _translate_node(self, node: ir.Node) -> Sequence[Operand]:
         inputs = [None if value is None else self._read(value) for value in node.inputs]
         self._hold(inputs)
+        if is_own(node.domain, node.op_type):
+            self.own_calls[node] = inputs
         try:
             results = call_operator(self, node, inputs, self.opsets)
         except RunTimeValueError:
@@ -151,7 +157,8 @@ class Builder(SymbolicBuilder):
     def _read(self, value: ir.Value) -> Operand:
         if value not in self.scope:
             if value.const_value is None:
-                raise Error(f"nothing in the model defines {value.name!r}")
+                hint = suggestion(value.name or "", filter(None, (x.name for x in self.scope)))
+                raise Error(f"nothing in the model defines {value.name!r}. {hint}")
             self.scope[value] = stored = read_tensor(value.const_value)
             self._folding.credit(stored)
         return self.scope[value]

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from rivloom.errors import Error
 from rivloom.expr import Array
-from rivloom.frontends.onnx.registry import RunTimeValueError
+from rivloom.frontends.onnx.calls import RunTimeValueError
 
 _Result = TypeVar("_Result")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 
 import onnx.defs
@@ -11,8 +11,17 @@ from onnx_ir.passes.common import InlinePass
 
 from rivloom.errors import Error
 
+STAND_IN = "rivloom.stand_in"
+"""The note on a function that states an operator for runtimes that lack it."""
 
-def inline_functions(model: ir.Model) -> None:
+
+def inline_functions(model: ir.Model, has_operator: Callable[[str, str], bool]) -> None:
+    """A stand-in for an operator that we have stays as it is, and so do its calls."""
+    kept = {
+        key: model.functions.pop(key)
+        for key, function in list(model.functions.items())
+        if STAND_IN in function.metadata_props and has_operator(function.domain, function.name)
+    }
     for function in model.functions.values():
         _adopt_opsets(function, model)
         _separate_results(function)
@@ -24,6 +33,7 @@ def inline_functions(model: ir.Model) -> None:
         if (callee := model.functions.get(node.op_identifier())) is not None:
             _name_all_outputs(node, callee, names)
     InlinePass()(model)
+    model.functions.update(kept)
 
 
 def _adopt_opsets(function: ir.Function, model: ir.Model) -> None:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import onnx
-import onnx.parser
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
@@ -17,7 +16,9 @@ from rivloom.expr.dtypes import DTYPES
 from rivloom.frontends.damage import refusing_damage
 from rivloom.frontends.inputs import Declared
 from rivloom.frontends.onnx.inlining import inline_functions
+from rivloom.frontends.onnx.registry import is_own
 from rivloom.frontends.onnx.structure import require_structure
+from rivloom.frontends.onnx.text import parse_text
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
 
@@ -48,7 +49,7 @@ def read_model(source: Path | onnx.ModelProto) -> ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if model.functions:
-        inline_functions(model)
+        inline_functions(model, is_own)
     model.graph.sort()
     if isinstance(source, Path):
         ir.external_data.set_base_dir(model.graph, source.absolute().parent)
@@ -62,14 +63,12 @@ def _parse(path: Path) -> onnx.ModelProto:
     for offset, signature, kind in _OTHER_KINDS:
         if content.startswith(signature, offset):
             raise Error(f"it is not an ONNX model but {kind}.")
+    if path.suffix.lower() == ".onnxtxt":
+        return parse_text(content)
     try:
-        if path.suffix.lower() == ".onnxtxt":
-            return onnx.parser.parse_model(content.decode())
         return onnx.load_model_from_string(content)
     except DecodeError as error:
         raise Error(_DAMAGED) from error
-    except onnx.parser.ParseError as error:
-        raise Error(f"it is not in ONNX's text format: {error}") from error
 
 
 def element_type(code: int | None) -> DType:

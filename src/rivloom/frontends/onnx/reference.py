@@ -13,11 +13,15 @@ import onnx_ir as ir
 
 from rivloom.errors import Error
 from rivloom.expr import Array
+from rivloom.frontends.onnx.definitions import with_definitions
 from rivloom.frontends.onnx.reader import read_model, refusing
+from rivloom.frontends.onnx.registry import is_own
 from rivloom.frontends.onnx.stand_ins import needs_stand_ins, put_stand_ins
+from rivloom.frontends.onnx.text import nodes_in
+from rivloom.options import Bindings
 
 _EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_ONLY_FATAL = 4
+_ONLY_FATAL, _LARGEST_FIXED = 4, 256
 _QDQ_REWRITES = ["ClipQuantRewrite", "ReluQuantRewrite"]
 """Those that `disable_quant_qdq` leaves on. The first fails on 4-bit activations."""
 _NOT_IN_NUMPY = ("tensor(bfloat16", "tensor(float8", "tensor(int4", "tensor(uint4")
@@ -27,7 +31,7 @@ def run_onnxruntime(
     model: Path | onnx.ModelProto, inputs: Mapping[str, Array], tensors: Collection[str] = ()
 ) -> dict[str, Array]:
     """The model's outputs, and those of the named inner `tensors` that it has."""
-    session = open_session(model, tensors)
+    session = open_session(model, tensors, inputs)
     types = {output.name: output.type for output in session.get_outputs()}
     with runtime_errors(_name(model)):
         if any(type.startswith(_NOT_IN_NUMPY) for type in types.values()):
@@ -53,12 +57,14 @@ def _run_for_bytes(session: Any, inputs: Mapping[str, Array]) -> list[Array]:
 def open_session(
     model: Path | onnx.ModelProto,
     tensors: Collection[str] = (),
+    inputs: Mapping[str, Array] | None = None,
     *,
     quick: bool = False,
     threads: int = 0,
 ) -> Any:
     """With its own rewrites off, onnxruntime computes the model as written. `quick` allows those
-    that only reorder float sums, for runs on many samples."""
+    that only reorder float sums, for runs on many samples. Rivloom's own operators are stated
+    for the shapes of `inputs`, if those are given."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -71,7 +77,7 @@ def open_session(
     if isinstance(model, Path):
         options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, str(model.absolute().parent))
     with refusing(_name(model)):
-        content = _serialized(model, tensors)
+        content = _serialized(model, tensors, inputs)
     with runtime_errors(_name(model)):
         return onnxruntime.InferenceSession(
             content, options, ["CPUExecutionProvider"], disabled_optimizers=_QDQ_REWRITES
@@ -86,20 +92,31 @@ def runtime_errors(where: str) -> Iterator[None]:
         raise Error(f"onnxruntime cannot run {where}: {str(error).strip()[:400]}") from None
 
 
+def _bindings_for(inputs: Mapping[str, Array]) -> Bindings:
+    """Small inputs are fixed, since they may decide a shape or be a filter's coefficients."""
+    small = {name: x for name, x in inputs.items() if x.size <= _LARGEST_FIXED}
+    return Bindings({name: x.shape for name, x in inputs.items()}, consts=small)
+
+
 def _name(model: Path | onnx.ModelProto) -> str:
     return str(model) if isinstance(model, Path) else "the model"
 
 
-def _serialized(model: Path | onnx.ModelProto, tensors: Collection[str]) -> bytes:
+def _serialized(
+    model: Path | onnx.ModelProto, tensors: Collection[str], inputs: Mapping[str, Array] | None
+) -> bytes:
     """The model untouched, unless it is text, needs stand-ins, or is to show inner tensors."""
     if not tensors and not (isinstance(model, Path) and model.suffix.lower() == ".onnxtxt"):
         proto = model
         if isinstance(proto, Path):
             proto = onnx.load_model_from_string(proto.read_bytes())
-        if not needs_stand_ins(proto):
+        has_own = any(is_own(node.domain, node.op_type) for node in nodes_in(proto))
+        if not (needs_stand_ins(proto) or (has_own and inputs is not None)):
             return bytes(proto.SerializeToString())
     # Reading it as the front end does gives tensors inside functions the names that layers know.
     parsed = read_model(model)
+    if inputs is not None:
+        parsed = with_definitions(parsed, _bindings_for(inputs))
     put_stand_ins(parsed.graph)
     outputs = set(parsed.graph.outputs)
     parsed.graph.outputs.extend(

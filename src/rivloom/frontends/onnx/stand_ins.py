@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-
 import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir import DataType
+
+from rivloom.frontends.onnx.text import nodes_in
 
 _BYTE_PRODUCTS = {
     "ConvInteger": (2, 1, 3),
@@ -23,16 +23,8 @@ _BYTE_PRODUCTS = {
 
 
 def needs_stand_ins(model: onnx.ModelProto) -> bool:
-    nodes = _nodes(node for body in (model.graph, *model.functions) for node in body.node)
     has_fp4 = any(each.data_type == DataType.FLOAT4E2M1 for each in model.graph.initializer)
-    return has_fp4 or any(node.op_type in _BYTE_PRODUCTS for node in nodes)
-
-
-def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g.node)
+    return has_fp4 or any(node.op_type in _BYTE_PRODUCTS for node in nodes_in(model))
 
 
 def put_stand_ins(graph: ir.Graph) -> None:

@@ -17,8 +17,9 @@ from rivloom.errors import Error
 from rivloom.expr import Dim
 from rivloom.frontends.inputs import BoundInputs, Declared, bind_inputs
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.calls import attribute_problems, is_supported
 from rivloom.frontends.onnx.reader import declared_shape, element_type, read_model, refusing
-from rivloom.frontends.onnx.registry import attribute_problems, is_supported, node_name
+from rivloom.frontends.onnx.registry import node_name
 from rivloom.frontends.survey import Obstacle, Survey, bind_or_guess, merged
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Model, ShapeError, TensorType, Value
@@ -98,7 +99,7 @@ class _Surveyor:
             if self._guessed and any(isinstance(each, ShapeError) for each in _causes(error)):
                 self._unchecked += 1  # the guess may be at fault
             else:
-                problem = str(error).removeprefix(f"node {node_name(node)!r} ({node.op_type}): ")
+                problem = str(error).replace(f"node {node_name(node)!r} ({node.op_type}): ", "", 1)
                 self._obstacles.append(_about(node, problem))
             return False
         self._translated.add(node)

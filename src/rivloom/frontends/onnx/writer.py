@@ -19,6 +19,7 @@ from onnx import helper, numpy_helper
 from rivloom.errors import Error
 from rivloom.expr import Array, Expr
 from rivloom.frontends.onnx import writer_views as views
+from rivloom.frontends.onnx.text import IR_VERSION, OPSET
 from rivloom.frontends.onnx.writer_formulas import write_formula
 from rivloom.frontends.onnx.writer_views import Sizes, sizes_of
 from rivloom.graph import ops
@@ -29,7 +30,6 @@ from rivloom.graph.passes.fold_batch_norm import fold_batch_norm
 from rivloom.graph.passes.fold_padding import fold_padding
 from rivloom.graph.passes.recover_gelu import recover_gelu
 
-_OPSET, _IR_VERSION = 21, 10
 _QUANTIZED = "the model is quantized already. Start from the float one."
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 _REDUCTIONS |= {"and": "ReduceMin", "or": "ReduceMax"}
@@ -52,8 +52,8 @@ def write_onnx(model: Model) -> onnx.ModelProto:
     outputs = list(map(_port, model.output_names, graph.outputs))
     return helper.make_model(
         helper.make_graph(writer.nodes, "model", inputs, outputs, writer.constants),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
     )
 
 
@@ -271,8 +271,11 @@ class _Writer:
                 if right.data is not None and prod(compact(right.data).shape[:-2]) == 1:
                     matrices = right.data[(0,) * (right.rank - 2)]
                 return self._emit("MatMul", self._read(left), matrices)
-            case ops.Gather() if node.inputs[1].dtype.bits >= 32:
-                return self._emit("Gather", *map(self._read, node.inputs), axis=op.axis)
+            case ops.Gather():
+                data, indices = map(self._read, node.inputs)
+                if node.inputs[1].dtype.bits < 32:
+                    indices = self._emit("Cast", indices, to=onnx.TensorProto.INT32)
+                return self._emit("Gather", data, indices, axis=op.axis)
             case ops.Scan(combine="add"):
                 return self._emit("CumSum", self._read(node.inputs[0]), np.array(op.axis, np.int64))
         what = op.name if isinstance(op, ops.Composite) else type(op).__name__.lower()

@@ -74,6 +74,9 @@ def _write_operation(emit: Emit, current: Expr, args: Sequence[str | Array]) -> 
             return emit("Not", emit("Equal", *args))
         case "rem":
             return emit("Mod", *args, fmod=1)
+        case "shr" if not isinstance(args[1], str):  # ONNX shifts only unsigned integers
+            unit = np.left_shift(one, args[1])
+            return emit("Div", emit("Sub", args[0], emit("Mod", args[0], unit)), unit)
         case "fma":
             return emit("Add", emit("Mul", *args[:2]), args[2])
         case "expm1":

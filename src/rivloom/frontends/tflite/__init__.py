@@ -16,7 +16,13 @@ from rivloom.graph.builder import constant
 from rivloom.graph.ir import Model, TensorType
 from rivloom.options import Bindings
 
-__all__ = ["import_model"]
+__all__ = ["import_model", "port_names"]
+
+
+def port_names(path: Path) -> tuple[list[str], list[str]]:
+    with refusing(str(path)):
+        graph = read_model(path)
+    return [tensor.name for tensor in graph.inputs], [tensor.name for tensor in graph.outputs]
 
 
 def import_model(path: Path, bindings: Bindings) -> Model:

@@ -2,6 +2,9 @@
 
 A view disappears into its readers wherever their accesses stay affine; elsewhere it remains as a
 copy. Then each node merges into its only reader, if that computes no element twice.
+
+A gather by constant indices, a *lookup*, is a view whose subscripts are in a table. Only work on
+single elements reads through one.
 """
 
 from __future__ import annotations
@@ -9,20 +12,37 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from rivloom.expr import Expr, as_dim, linear_in, load, loads_in, replace_loads, substitute, walk
-from rivloom.expr.dtypes import BOOL, I8, I32, U8
+from rivloom.expr import (
+    Expr,
+    as_dim,
+    cast,
+    const,
+    least,
+    linear_in,
+    load,
+    loads_in,
+    maximum,
+    minimum,
+    replace_loads,
+    substitute,
+    walk,
+)
+from rivloom.expr.dtypes import BOOL, I8, I32, INDEX, U8
 from rivloom.expr.fields import has_fields
 from rivloom.expr.index import dot, product
 from rivloom.expr.math import FUNCTIONS
 from rivloom.graph import ops
-from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
+from rivloom.graph.filters import is_filter
+from rivloom.graph.ir import Graph, Node, Op, Shape, Value, axes_of
 from rivloom.graph.ops import Formula, Fused, whole_of
+from rivloom.graph.parts import final_reshapes
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.passes.layout import Layouts, reads_any_order, wants_channels_last
 from rivloom.graph.passes.place_widenings import TAKES_WIDENING, is_widening, needs_rows_of_bytes
 from rivloom.graph.rewrite import sources_of
-from rivloom.graph.views import is_affine
+from rivloom.graph.views import is_affine, is_view
 
 MAX_INPUTS = 8
 """A kernel takes each input in a register."""
@@ -52,9 +72,17 @@ def _offsets(formula: Formula, inputs: Sequence[Value], layouts: Layouts) -> lis
     return offsets
 
 
-def _reads_affinely(formula: Formula, inputs: Sequence[Value], layouts: Layouts) -> bool:
-    axes = axes_of(formula.shape)
-    return all(is_affine(offset, axes) for offset in _offsets(formula, inputs, layouts))
+def _reads_affinely(
+    formula: Formula, inputs: Sequence[Value], layouts: Layouts, *, but_for_lookups: bool = False
+) -> bool:
+    axes, offsets = axes_of(formula.shape), _offsets(formula, inputs, layouts)
+    if but_for_lookups:
+        offsets = [replace_loads(at, lambda found: const(0, found.dtype)) for at in offsets]
+    return all(is_affine(offset, axes) for offset in offsets)
+
+
+def _filters(op: Op | None, operands: Sequence[Value | Formula]) -> bool:
+    return len(operands) == 2 and is_filter(op, operands[1].type)
 
 
 def _is_small(formula: Formula) -> bool:
@@ -94,7 +122,7 @@ def _absorb_views(graph: Graph, layouts: Layouts) -> Graph:
         nodes.append(
             Node(_as_fused(node, operands), tuple(inputs), node.outputs, sources_of(absorbed))
         )
-        if isinstance(node.op, ops.View):
+        if is_view(node):
             views[node.output] = nodes[-1]
     return graph.with_nodes(nodes)
 
@@ -113,9 +141,16 @@ def _can_read_through(
     reader: Node, position: int, view: Node, layouts: Layouts, has_no_lanes: bool
 ) -> bool:
     formula = _epilogue(view)
-    if isinstance(reader.op, ops.View):
+    if (
+        is_view(reader)
+        and _spreads(reader)
+        and not _reads_affinely(formula, view.inputs, layouts, but_for_lookups=True)
+    ):
+        return False  # a small copy, and not a large one
+    if is_view(reader) or (position == 0 and _filters(reader.op, reader.inputs)):
         return _is_small(formula)
-    if not _reads_affinely(formula, view.inputs, layouts):
+    is_elementwise = isinstance(reader.op, ops.Elementwise)
+    if not _reads_affinely(formula, view.inputs, layouts, but_for_lookups=is_elementwise):
         return False
     axis = _axis_in_lanes(reader, position, layouts)
     if axis is None or has_no_lanes or formula.shape[axis] == 1:
@@ -123,6 +158,13 @@ def _can_read_through(
     offset = dot(formula.element.args, layouts.strides(view.inputs[0]))
     along_lanes = linear_in(offset, axes_of(formula.shape)[axis])
     return along_lanes is not None and as_dim(along_lanes[0]) == 1
+
+
+def _spreads(view: Node) -> bool:
+    """Whether it repeats elements in a way that its own readers can read through."""
+    index = view.op.index if isinstance(view.op, ops.View) else ()
+    is_larger = least(view.output.type.size - view.inputs[0].type.size) > 0
+    return is_larger and all(is_affine(each, axes_of(view.output.shape)) for each in index)
 
 
 def _axis_in_lanes(node: Node, position: int, layouts: Layouts) -> int | None:
@@ -140,6 +182,13 @@ def _as_fused(node: Node, operands: Sequence[Formula]) -> Fused:
     op, shape = node.op, node.output.shape
     if isinstance(op, ops.View):
         return Fused(None, (), Formula(shape, operands[0].at(op.index)))
+    if isinstance(op, ops.Gather) and is_view(node):
+        (data, table), axes = operands, axes_of(shape)
+        end = op.axis + len(table.shape)
+        # The table holds no other index, but only the clamp proves that.
+        position = maximum(cast(table.at(axes[op.axis : end]), INDEX), 0)
+        position = minimum(position, data.shape[op.axis] - 1)
+        return Fused(None, (), Formula(shape, data.at((*axes[: op.axis], position, *axes[end:]))))
     if isinstance(op, ops.Elementwise):
         elements = {ops.argument(n, x.element.dtype): x.element for n, x in enumerate(operands)}
         return Fused(None, (), Formula(shape, substitute(op.expr, elements)))
@@ -153,13 +202,14 @@ def _merge_into_readers(graph: Graph, layouts: Layouts, keeps_bytes: bool) -> Gr
     for position, node in nodes.items():
         for value in node.inputs:
             readers[value].add(position)
-    outputs = set(graph.outputs)
+    outputs, reshapes = set(graph.outputs), set(final_reshapes(graph, layouts))
     for position, node in reversed(list(enumerate(graph.nodes))):
         if node.op.bodies or node.output in outputs or len(readers[node.output]) != 1:
             continue
         (reader,) = readers[node.output]
-        if _is_concat(nodes[reader]) and _can_be_an_epilogue(node, graph):
-            continue  # with its producer, it can write straight into the concatenation
+        is_free = _is_concat(nodes[reader]) or nodes[reader] in reshapes
+        if is_free and _can_be_an_epilogue(node, graph):
+            continue  # with its producer, it can write straight into the reader's result
         if _waits_in_memory(node, nodes[reader], graph):
             continue
         if keeps_bytes and _gives_bytes_of_sums(node, graph):
@@ -233,7 +283,9 @@ def _merged(producer: Node, reader: Node, layouts: Layouts) -> Node | None:
     operands = tuple(renumbered(operand, main.inputs) for operand in anchored.operands)
     op = Fused(anchored.anchor, operands, renumbered(second.epilogue, reader.inputs))
     formulas = [each for each in (*operands, op.epilogue) if not has_fields(each.element)]
-    if not all(_is_small(each) and _reads_affinely(each, inputs, layouts) for each in formulas):
+    free = operands[:1] if _filters(op.anchor, operands) else ()
+    affine = partial(_reads_affinely, inputs=inputs, layouts=layouts, but_for_lookups=not op.anchor)
+    if not all(_is_small(each) and (each in free or affine(each)) for each in formulas):
         return None
     return Node(op, tuple(inputs), reader.outputs, sources_of((main, other)))
 
@@ -242,7 +294,9 @@ def _requantizes(op: Fused) -> bool:
     """Such work belongs with the sums that it narrows, or those would be stored in its place."""
     element = op.epilogue.element
     is_narrow = element.dtype.is_integer and element.dtype.bits <= 16
-    return is_narrow and any(found.dtype is I32 for found in loads_in(element))
+    loads = loads_in(element)
+    has_lookups = any(subscript.loads for found in loads for subscript in found.args)
+    return is_narrow and not has_lookups and any(found.dtype is I32 for found in loads)
 
 
 def _may_merge(producer: Fused, reader: Fused, position: int) -> bool:
@@ -259,8 +313,12 @@ def _may_merge(producer: Fused, reader: Fused, position: int) -> bool:
     if producer.anchor is not None or _requantizes(producer):
         in_place = shape == producer.epilogue.shape and found.args == axes_of(shape)
         return in_place and reader.anchor is None and isinstance(producer.anchor, _TAKES_EPILOGUE)
+    if _filters(reader.anchor, reader.operands) and found in loads_in(reader.operands[0].element):
+        return True
     if not in_epilogue and isinstance(reader.anchor, TAKES_WIDENING):
         return is_widening(producer.epilogue.element)
+    if reader.anchor is None:  # as after a crop, it may need only some
+        return least(producer.epilogue.type.size - product(shape)) >= 0
     if product(shape) != producer.epilogue.type.size:
         return False
     return isinstance(reader.anchor, _TAKES_EPILOGUE if in_epilogue else _TAKES_PROLOGUE)

@@ -14,7 +14,7 @@ from math import prod
 from rivloom.expr import greatest, least, product
 from rivloom.expr.index import dot, factors_of, terms_of
 from rivloom.graph import ops
-from rivloom.graph.ir import Graph, Node, Shape, Value, axes_of
+from rivloom.graph.ir import Graph, Node, Op, Shape, Value, axes_of
 from rivloom.graph.rewrite import copy_of
 from rivloom.graph.views import strides_of
 
@@ -118,7 +118,7 @@ def choose_layouts(graph: Graph, layouts: Layouts, turns_in_pads: bool = False) 
             node = replace(node, inputs=(copies.get(x, x), *node.inputs[1:]))
         nodes.append(node)
         if not node.op.bodies and node.output not in boundary:
-            layouts[node.output] = wanted.get(node.output) or _order_for(node, layouts)
+            layouts[node.output] = wanted.get(node.output) or _order_for(node, graph, layouts)
     _keep_control_flow_row_major(nodes, layouts)
     return graph.with_nodes(nodes)
 
@@ -161,7 +161,24 @@ def _channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
-def _order_for(node: Node, layouts: Layouts) -> Order:
+def _makes_colours(node: Node, graph: Graph) -> bool:
+    """Whether it computes the few channels of an image from views that hold no runs of whole
+    pixels. Its lanes then go along a line, and each channel is best stored as a plane."""
+    shape = node.output.shape
+    is_image = len(shape) >= 3 and shape[-1] in range(2, _FEW_CHANNELS + 1)
+    if not (isinstance(node.op, ops.Elementwise) and is_image):
+        return False
+
+    def breaks_runs(op: Op) -> bool:
+        if isinstance(op, ops.View):
+            return all(axes_of(shape)[-1] not in index.variables for index in op.index)
+        return op == ops.Gather(len(shape) - 2)
+
+    sources = (graph.producers[x].op for x in node.inputs if x in graph.producers)
+    return least(shape[-2]) >= _FEWEST_POSITIONS and any(map(breaks_runs, sources))
+
+
+def _order_for(node: Node, graph: Graph, layouts: Layouts) -> Order:
     result, row_major = node.output, tuple(range(node.output.rank))
     if wants_channels_last(node.op):
         return _channels_last(result.rank)
@@ -169,6 +186,8 @@ def _order_for(node: Node, layouts: Layouts) -> Order:
         return _order_through(node.op, layouts.strides(node.inputs[0])) or row_major
     if isinstance(node.op, ops.MatMul):
         return row_major
+    if _makes_colours(node, graph):
+        return (*row_major[:-3], row_major[-1], *row_major[-3:-1])
     orders = (layouts[value] for value in node.inputs if value.rank == result.rank)
     return next((order for order in orders if order != row_major), row_major)
 

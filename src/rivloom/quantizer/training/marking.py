@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from rivloom.expr.dtypes import F32
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.calls import require_operators
 from rivloom.frontends.onnx.containers import Operand, as_tensor
 from rivloom.frontends.onnx.reader import element_type
-from rivloom.frontends.onnx.registry import require_operators
 from rivloom.graph.ir import Graph, TensorType
 from rivloom.quantizer.editing import Editor, set_input
 from rivloom.quantizer.layers import constant_of

@@ -10,8 +10,9 @@ from rivloom.errors import Error
 from rivloom.expr import cast, ceildiv, greatest, maximum
 from rivloom.expr.dtypes import BOOL, F32, F64
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.calls import known_elements
 from rivloom.frontends.onnx.operators.arithmetic import convert
-from rivloom.frontends.onnx.registry import Dims, Floats, Ints, known_elements, operator
+from rivloom.frontends.onnx.registry import Dims, Floats, Ints, operator
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
 

@@ -14,10 +14,11 @@ from rivloom.frontends.bodies import CountedLoop, captured_by, closed
 from rivloom.frontends.limits import MOST_UNROLLED
 from rivloom.frontends.lookup import filled, move_axis, put, size_of, stack, take
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.calls import RunTimeValueError, known_elements
 from rivloom.frontends.onnx.containers import Operand, as_tensor
 from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.shapes import concat
-from rivloom.frontends.onnx.registry import Ints, RunTimeValueError, known_elements, operator
+from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
 

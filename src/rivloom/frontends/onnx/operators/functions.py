@@ -11,8 +11,9 @@ from onnx import helper
 
 from rivloom.errors import Error
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.calls import require_operators
 from rivloom.frontends.onnx.containers import Operand
-from rivloom.frontends.onnx.registry import OPERATORS, operator, require_operators
+from rivloom.frontends.onnx.registry import OPERATORS, operator
 from rivloom.graph.ir import Value
 
 _UNSUPPORTED_BODIES = ("Bernoulli",)

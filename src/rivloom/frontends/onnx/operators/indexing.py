@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Literal
 
 from rivloom.errors import Error
 from rivloom.expr import (
-    Dim,
-    Expr,
     as_dim,
     as_index,
     ceildiv,
     const,
     greatest,
     least,
-    maximum,
-    minimum,
     select,
 )
 from rivloom.expr.dtypes import BOOL
 from rivloom.frontends.axes import (
+    PadMode,
     clamped_range,
+    extended,
     fixed,
     one_each,
     resolve_axes,
@@ -29,12 +26,11 @@ from rivloom.frontends.axes import (
     slice_axis,
 )
 from rivloom.frontends.onnx.builder import Builder
-from rivloom.frontends.onnx.registry import Dims, Ints, known_elements, operator
+from rivloom.frontends.onnx.calls import known_elements
+from rivloom.frontends.onnx.registry import Dims, Ints, operator
 from rivloom.frontends.onnx.run_time_bounds import slice_by_data
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
-
-PadMode = Literal["constant", "reflect", "edge", "wrap"]
 
 
 @operator("Slice", since=10)
@@ -157,14 +153,7 @@ def pad(
         return x
     if mode == "constant":
         return _pad_with(builder, x, tuple(before), tuple(after), constant_value)
-    sides = list(zip(before, x.shape, after, strict=True))
-    if any(extent == 0 and a + b for a, extent, b in sides):
-        raise Error(f"{x.type} has no elements to repeat")
-    return builder.gather_by(
-        x,
-        lambda *at: [_repeated(i, *side, mode) for i, side in zip(at, sides, strict=True)],
-        [a + extent + b for a, extent, b in sides],
-    )
+    return extended(builder, x, before, after, mode)
 
 
 @operator("Pad", since=2)
@@ -192,20 +181,3 @@ def _pad_with(builder: Builder, x: Value, before: Ints, after: Ints, fill: Value
     everywhere = builder.broadcast(builder.scalar(1, BOOL), x.shape)
     inside, padded = (_pad_with(builder, value, before, after, None) for value in (everywhere, x))
     return builder.elementwise(select, inside, padded, builder.reshape(fill, ()))
-
-
-def _repeated(index: Expr, before: int, extent: Dim, after: int, mode: PadMode) -> Expr:
-    """Which element of an axis appears at `index` once it is padded."""
-    position, last = index - before, extent - 1
-    if not (before or after):
-        return index
-    if mode == "wrap":
-        return position % extent
-    if mode == "reflect" and max(before, after) <= least(last):
-        position = maximum(position, -position)
-        position = minimum(position, 2 * last - position)
-    elif mode == "reflect":
-        position %= maximum(2 * last, 1)
-        position = minimum(position, 2 * last - position)
-    # After a reflection this changes no value, but it lets the interval prove the access safe.
-    return minimum(maximum(position, 0), last)

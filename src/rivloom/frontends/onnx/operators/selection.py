@@ -19,8 +19,9 @@ from rivloom.frontends.lookup import (
     total_of,
 )
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.calls import known_elements
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
-from rivloom.frontends.onnx.registry import known_elements, operator
+from rivloom.frontends.onnx.registry import operator
 from rivloom.frontends.onnx.run_time_bounds import checked_count
 from rivloom.graph import ops
 from rivloom.graph.ir import Value

@@ -12,9 +12,10 @@ from rivloom.expr.dtypes import BOOL, I64
 from rivloom.frontends.axes import fixed, one_each, resolve_axis, slice_axis
 from rivloom.frontends.lookup import component, stack
 from rivloom.frontends.onnx.builder import Builder
+from rivloom.frontends.onnx.calls import known_elements
 from rivloom.frontends.onnx.containers import Nothing, Operand, Tensors, as_tensor
 from rivloom.frontends.onnx.operators.shapes import concat
-from rivloom.frontends.onnx.registry import Ints, known_elements, operator
+from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph.ir import Value
 
 _LONGEST = 1 << 16

@@ -1,70 +1,47 @@
-"""Fourier transforms and the mel filter bank. A transform is a product with a constant matrix."""
+"""Fourier transforms and the mel filter bank."""
 
 from __future__ import annotations
-
-import math
 
 import numpy as np
 
 from rivloom.errors import Error
-from rivloom.expr import Array, Expr, cast, equal, least, select, unary
+from rivloom.expr import Expr, cast, equal, least, select, unary
 from rivloom.expr.dtypes import F32, F64, I32
 from rivloom.frontends.axes import fixed, one_each, resolve_axis, slice_axis
+from rivloom.frontends.fourier import fourier
+from rivloom.frontends.lookup import move_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
-from rivloom.frontends.onnx.operators.matrices import matmul
 from rivloom.frontends.onnx.reader import element_type
 from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
-
-LONGEST_TRANSFORM = 4096
-"""The matrix grows with the square of the length."""
 
 
 def _one(role: str, values: Ints) -> int:
     return one_each(role, values, 1)[0]
 
 
-def _fourier_matrix(samples: int, length: int, inverse: int, onesided: int) -> Array:
-    """Indexed by sample, its real or imaginary part, result, and that one's part."""
-    turns = np.arange(length) / length
-    roots = np.exp(2j * np.pi * turns if inverse else -2j * np.pi * turns)
-    parts = np.stack([roots.real, roots.imag], -1)
-    parts[np.abs(parts) < 1e-15] = 0  # so that a real signal's first and last bins are real
-    results = length // 2 + 1 if onesided and not inverse else length
-    of_real = parts[np.outer(np.arange(samples), np.arange(results)) % length]
-    matrix = np.stack([of_real, of_real[..., ::-1] * [-1, 1]], 1)
-    if inverse and onesided:  # each bin stands for its conjugate too, unless it is its own
-        counts = np.where(2 * np.arange(samples) % length == 0, 1, 2)
-        matrix = matrix[..., :1] * counts[:, None, None, None]
-    return matrix / length if inverse else matrix
-
-
 def _transform(
     builder: Builder, x: Value, length: int, inverse: int, onesided: int, window: Value | None
 ) -> Value:
     """Along the last axis but one. The last holds the real part, or both parts."""
-    if not 1 <= length <= LONGEST_TRANSFORM:
-        raise Error(f"the length of a transform must be from 1 to {LONGEST_TRANSFORM}: {length}")
-    *batch, extent, parts = x.shape
-    if parts not in ((2 if inverse else 1,) if onesided else (1, 2)):
+    if x.shape[-1] not in ((2 if inverse else 1,) if onesided else (1, 2)):
         raise Error(f"the last axis of {x.type} does not fit a transform of this kind")
-    used = length // 2 + 1 if inverse and onesided else length
-    samples = min(fixed(extent, "the transformed axis"), used)
-    dtype, x = x.dtype, widened(builder, slice_axis(builder, x, x.rank - 2, samples, 0))
-    table = _fourier_matrix(samples, length, inverse, onesided)[:, : fixed(parts, "the last axis")]
-    matrix = constant(table.astype(x.dtype.numpy))
-    if window is not None and window.data is not None:
-        weights = builder.reshape(widened(builder, window), (samples, 1, 1, 1))
-        matrix = builder.elementwise(lambda a, w: a * w, matrix, weights)
-    elif window is not None:
-        weights = builder.reshape(widened(builder, window), (samples, 1))
-        x = builder.elementwise(lambda a, w: a * w, x, weights)
-    depth, results = samples * parts, table.shape[2:]
-    rows = builder.reshape(x, (*batch, depth))
-    result = matmul(builder, rows, builder.reshape(matrix, (depth, math.prod(results))))
-    return convert(builder, builder.reshape(result, (*batch, *results)), dtype)
+    dtype, last, half = x.dtype, x.rank - 1, length // 2 + 1
+    x = move_axis(builder, widened(builder, x), last, last - 1)
+    if window is not None:
+        x = builder.elementwise(lambda a, w: a * w, x, widened(builder, window))
+    if inverse and onesided:  # each bin stands for its conjugate too, unless it is its own
+        bins = np.arange(min(fixed(x.shape[-1], "the transformed axis"), half))
+        counts = constant(np.where(2 * bins % max(length, 1), 2, 1).astype(x.dtype.numpy))
+        x = builder.elementwise(
+            lambda a, n: a * n, slice_axis(builder, x, last, len(bins), 0), counts
+        )
+    y = fourier(builder, x, length, half if onesided and not inverse else length, bool(inverse))
+    if inverse and onesided:
+        y = slice_axis(builder, y, last - 1, 1, 0)
+    return convert(builder, move_axis(builder, y, last - 1, last), dtype)
 
 
 @operator("DFT", since=20)

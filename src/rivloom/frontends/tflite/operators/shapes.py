@@ -8,16 +8,15 @@ import numpy as np
 import tflite
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, Expr, as_dim, const, least, maximum, minimum, product
+from rivloom.expr import as_dim, const, least, product
 from rivloom.expr.dtypes import U8
-from rivloom.frontends.axes import fixed, resolve_axes, resolve_axis, slice_axis
+from rivloom.frontends.axes import extended, fixed, resolve_axes, resolve_axis, slice_axis
 from rivloom.frontends.lookup import with_axis
 from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
 from rivloom.frontends.tflite.reader import Tensor, integers
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
-from rivloom.quant.ops import clamp
 from rivloom.quant.tables import away_from_zero, tabulated
 
 
@@ -72,18 +71,7 @@ def mirror_pad(builder: Builder, x: Tensor, widths: Tensor) -> Value:
     sides = list(zip(amounts[::2], value.shape, amounts[1::2], strict=True))
     if any(min(a, b) < 0 or max(a, b) >= least(extent) + edge for a, extent, b in sides):
         raise Error(f"{value.type} cannot be mirrored by {amounts}")
-
-    def source(index: Expr, before: int, extent: Dim, after: int) -> Expr:
-        position = maximum(index - before, before - edge - index)
-        position = minimum(position, 2 * extent - 2 + edge - position)
-        # The clamp changes no value, but it lets the interval prove the access safe.
-        return clamp(position, 0, extent - 1) if before or after else index
-
-    return builder.gather_by(
-        value,
-        lambda *at: [source(index, *side) for index, side in zip(at, sides, strict=True)],
-        [a + extent + b for a, extent, b in sides],
-    )
+    return extended(builder, value, amounts[::2], amounts[1::2], "symmetric" if edge else "reflect")
 
 
 @operator("BROADCAST_TO")

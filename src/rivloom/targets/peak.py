@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rivloom.isa.registers import VType
-from rivloom.targets import Target
+from rivloom.targets.model import Target
 from rivloom.targets.timing import timing_of
 
 

@@ -1,4 +1,4 @@
-"""The geometry of the report's plots. The template draws them as SVG."""
+"""The geometry of the plot of a tuning run."""
 
 from __future__ import annotations
 

@@ -1,0 +1,109 @@
+"""ONNX's text syntax. Each node keeps a note of its line, so that a refusal can point there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import onnx
+import onnx.parser
+import onnx_ir as ir
+
+from rivloom.errors import Error
+
+OPSET, IR_VERSION = 21, 10
+"""Of what Rivloom writes, and of a text that does not say."""
+LINE = "rivloom.line"
+
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*"|#[^\n]*', re.DOTALL)
+_PARSE_ERROR = re.compile(
+    r".*?line: (\d+) column: (\d+)\)\]\nError context: (.*?)\r?\n(.*)", re.DOTALL
+)
+_DEEPEST_BRACKETS = 200
+"""ONNX's parser recurses, and would overflow its stack."""
+
+
+def line_of(node: ir.Node | None) -> str:
+    """As in `line 3: `, if the node was written by hand."""
+    return (
+        f"{node.metadata_props[LINE]}: " if node is not None and LINE in node.metadata_props else ""
+    )
+
+
+def nodes_in(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """In the order of the text, with those of bodies and functions."""
+    return _with_bodies(node for body in (model.graph, *model.functions) for node in body.node)
+
+
+def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _with_bodies(attribute.g.node)
+
+
+def parse_text(content: bytes) -> onnx.ModelProto:
+    """The heading may be left out, and so may the import of any domain."""
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Error("it is not UTF-8 text. Save it as that.") from None
+    code = _STRING_OR_COMMENT.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
+    _require_shallow(code)
+    try:
+        model = onnx.parser.parse_model(text)
+    except onnx.parser.ParseError as error:
+        message = error.args[0].decode(errors="replace")
+        raise Error(_PARSE_ERROR.sub(r"line \1, column \2: \4\n\3", message)) from error
+    _note_lines(model, code)
+    _require_order(
+        model.graph.node, [x.name for x in (*model.graph.input, *model.graph.initializer)]
+    )
+    for function in model.functions:
+        _require_order(function.node, function.input)
+    model.ir_version = max(model.ir_version, IR_VERSION)  # the first with notes on nodes
+    _import_domains(model)
+    return model
+
+
+def _require_shallow(code: str) -> None:
+    depth = 0
+    for found in re.finditer(r"[({]|[})]", code):
+        if (depth := depth + (1 if found[0] in "({" else -1)) > _DEEPEST_BRACKETS:
+            line = code.count("\n", 0, found.start()) + 1
+            raise Error(f"line {line}: brackets nest deeper than the limit of {_DEEPEST_BRACKETS}")
+
+
+def _note_lines(model: onnx.ModelProto, code: str) -> None:
+    """The parser keeps no positions, but each node's operator follows an equals sign."""
+    calls = re.finditer(r"=\s*(?:\w+\s*\.\s*)*(\w+)\s*[:<(]", code)
+    line, counted = 1, 0
+    for node in nodes_in(model):
+        if (call := next((x for x in calls if x[1] == node.op_type), None)) is None:
+            return
+        line, counted = line + code.count("\n", counted, call.start()), call.start()
+        node.metadata_props.add(key=LINE, value=f"line {line}")
+
+
+def _require_order(nodes: Sequence[onnx.NodeProto], given: Iterable[str]) -> None:
+    """A name gets one value, before it is used."""
+    named, results = set(given), {name for node in nodes for name in node.output if name}
+    for node in nodes:
+        where = "".join(f"{note.value}: " for note in node.metadata_props)
+        for name in (name for name in node.input if name in results and name not in named):
+            raise Error(f"{where}{name!r} is used before it has a value")
+        for name in filter(None, node.output):
+            if name in named:
+                raise Error(f"{where}{name!r} has a value already. Use a new name.")
+            named.add(name)
+
+
+def _import_domains(model: onnx.ModelProto) -> None:
+    used = chain([""], (node.domain for node in nodes_in(model)))
+    versions = {domain: 1 if domain else OPSET for domain in used}
+    versions |= {each.domain.removesuffix("ai.onnx"): each.version for each in model.opset_import}
+    for body in (model, *model.functions):
+        imported = {each.domain.removesuffix("ai.onnx") for each in body.opset_import}
+        missing = (pair for pair in versions.items() if pair[0] not in imported)
+        body.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in missing)

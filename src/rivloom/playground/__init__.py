@@ -1,0 +1,1 @@
+"""A local page that shows each stage of a compilation."""
