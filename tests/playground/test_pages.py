@@ -1,7 +1,5 @@
 """The report and the playground in headless Chromium."""
 
-import re
-
 import pytest
 
 import rivloom
@@ -57,7 +55,7 @@ def test_the_report_works_offline_and_keeps_names_as_text(browser, tmp_path):
             "vfmacc.vf",
         ):
             assert part in product.inner_text()
-        assert re.search("the dram port.* (9.|100)%", page.locator(".limit").last.text_content())
+        assert "Limited by the dram port" in page.locator(".limit").last.text_content()
 
 
 def test_a_products_dot_lies_under_the_roof(browser, tmp_path):

@@ -25,7 +25,11 @@ class Reading:
     traffic: Counter[str] = field(default_factory=Counter)
     work: Counter[str] = field(default_factory=Counter)
     occupied: Counter[str] = field(default_factory=Counter)
-    """In cycles: of the issue slots, each pipe and each of an accelerator's queues."""
+    """In cycles: of the issue slots, and of each pipe, memory and accelerator's queue."""
+
+    @property
+    def busy(self) -> dict[str, float]:
+        return {name: round(n / max(self.cycles, 1), 4) for name, n in self.occupied.items()}
 
     def __add__(self, other: Reading) -> Reading:
         return Reading(
@@ -46,6 +50,8 @@ class Meter:
         self._pipes, self._slots = pipes, [ISSUE, *(f"{pipe} pipe" for pipe in pipes)]
         self._row_of = cache(self._row)
         self._rows = np.zeros((0, len(CORE_COMPONENTS) + len(self._slots)))
+        # The first cache has the load pipe to speak for it.
+        self._ports = {name: x.bandwidth for name, x in target.memory.items() if x.level != 1}
         self._line = target.caches[0].line or 0 if target.caches else 0
 
     def _row(self, instruction: Instruction, vtype: VType | None) -> tuple[float, ...]:
@@ -75,18 +81,14 @@ class Meter:
         if engine and machine.target.engine:
             units = machine.target.engine.units
             occupied |= {f"{queue} queue": n / units for queue, n in engine.busy().items()}
+        served = machine.traffic()
+        occupied |= {
+            f"{name} port": served[name].bytes / rate for name, rate in self._ports.items()
+        }
         # A miss writes a line into the cache.
-        traffic = {name: x.bytes + x.misses * self._line for name, x in machine.traffic().items()}
+        traffic = {name: each.bytes + each.misses * self._line for name, each in served.items()}
         counts = core, traffic, engine.work() if engine else {}, occupied
         return Reading(machine.registers.cycle, *map(Counter, counts))
-
-    def busy(self, reading: Reading) -> dict[str, float]:
-        """As shares of its cycles. The first cache has the load pipe to speak for it."""
-        cycles = dict[str, float](reading.occupied)
-        for name, memory in self._machine.target.memory.items():
-            if memory.level != 1 and reading.traffic[name]:
-                cycles[f"{name} port"] = reading.traffic[name] / memory.bandwidth
-        return {name: round(n / max(reading.cycles, 1), 4) for name, n in cycles.items()}
 
     def energy(self, reading: Reading) -> Energy:
         return self._prices.energy(reading.cycles, reading.core, reading.traffic, reading.work)

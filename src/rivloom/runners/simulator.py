@@ -126,7 +126,7 @@ def _for_reports(result: Result, board: Board, profile: Profile) -> Simulation |
     def cost(name: str, figures: Result | LayerResult, macs: int, reading: Reading) -> Cost:
         moved = {memory: reading.traffic[memory] for memory in board.report.memories}
         counts = figures.cycles or 0, figures.energy, figures.instructions or 0, macs
-        return Cost(name, *counts, board.meter.busy(reading), moved)
+        return Cost(name, *counts, reading.busy, moved)
 
     if not (result.latency_s and result.power_mw):
         return None
