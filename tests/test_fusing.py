@@ -62,6 +62,13 @@ def test_only_the_cropped_pixels_are_converted_and_normalizing_takes_no_pass(tmp
     assert {"small", "scaled", "planes"} <= set(resized["nodes"])
 
 
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_seam_must_fit_at_any_precision(tmp_path, precision):
+    after = saved(tmp_path, "m (float[16, 1] x) => (y) { y = Softmax(x) }")
+    with pytest.raises(rivloom.Error, match=r"net.y is f32\[1, 16\], but top.x is f32\[16, 1\]"):
+        rivloom.compile({"net": NETWORK, "top": after}, fuse=True, precision=precision)
+
+
 def test_a_chain_is_calibrated_on_the_first_models_inputs(tmp_path):
     models, inputs = {"camera": saved(tmp_path, CAMERA), "net": NETWORK}, {"camera.frame": FRAME}
     real = rivloom.compile(models, fuse=True).run(inputs)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import starmap
 
 from rivloom.frontends.exporters import Export
-from rivloom.graph.wiring import Seam, Wires
+from rivloom.graph.wiring import Wires
 from rivloom.options import Bindings
 from rivloom.output.bundle import Bundle, bundle_of
 from rivloom.output.content import Content
@@ -15,6 +15,7 @@ from rivloom.output.names import EXPORT, Names
 from rivloom.output.report import Const, Source
 from rivloom.parts import Part
 from rivloom.pipeline import Routine
+from rivloom.routines import require_chain
 from rivloom.runners.reference import identify, identify_export
 from rivloom.targets import Target
 from rivloom.tuning.driver import Tuner
@@ -45,12 +46,17 @@ def quantized(part: Part, keywords: Mapping[str, object], target: Target, tuner:
 
 
 def as_one_model(
-    parts: Sequence[Part], wires: Wires, bindings: Bindings, state: Mapping[str, str]
+    parts: Sequence[Part],
+    wires: Wires,
+    bindings: Bindings,
+    state: Mapping[str, str],
+    target: Target,
 ) -> Part:
     """For quantizing a chain."""
     from rivloom.quantizer.driver import as_onnx
     from rivloom.quantizer.joining import joined_onnx
 
+    require_chain(parts, wires, target)
     sources = {part.name: as_onnx(part.source, part.all_bindings)[0] for part in parts}
     return Part("", Export(joined_onnx(sources, wires), None), bindings, state)
 
@@ -62,11 +68,9 @@ def build(
     names: Names,
     max_ram: int | None,
     tuner: Tuner,
-    seams: Mapping[str, Seam] | None = None,
 ) -> Bundle:
-    """With `seams`, the parts have become the one routine."""
     built, (sources, files) = tuner.build(routines, max_ram), _sources(parts)
-    if seams is not None:
+    if (seams := routines[0].seams) is not None:
         sources, wires = {"": Source.of_chain(sources, seams)}, {}
     for routine in routines:
         if source := sources.get(routine.name):

@@ -38,7 +38,7 @@ from rivloom.graph.printer import format_graph
 from rivloom.graph.rewrite import in_every_body
 from rivloom.graph.state import lay_out_caches
 from rivloom.graph.verify import verify_graph
-from rivloom.graph.wiring import End, Wires, joined
+from rivloom.graph.wiring import End, Seam, Wires, joined
 from rivloom.kernels.arithmetic import Arithmetic
 from rivloom.kernels.library import Library
 from rivloom.kernels.lowering import UNGUIDED, Guide
@@ -130,6 +130,8 @@ class Routine:
     general: Prepared
     special: tuple[tuple[Mapping[Expr, int], Prepared], ...] = ()
     """The same model with some dimensions fixed, and the values of those."""
+    seams: Mapping[str, Seam] | None = None
+    """If it is a chain of several models."""
 
     @property
     def versions(self) -> list[Prepared]:

@@ -236,15 +236,16 @@ def compile(
     ends = wires_of(wires or (), list(model) if isinstance(model, Mapping) else [""])
     with tuner_for(tuning) as tuner:
         parts = parts_of(model, example_inputs, bindings, state or {})
-        ends, seams = wires_in_order(parts, ends) if fuse else ends, None
-        if fuse and narrows(quantization):
-            parts, ends, fuse = [as_one_model(parts, ends, bindings, state or {})], {}, False
-        if narrows(quantization):
-            parts = [quantized(part, quantization, machine, tuner) for part in parts]
         if fuse:
-            whole, seams = fused_routine(parts, ends, specialize or {}, machine, dump_ir)
-        routines = [whole] if fuse else routines_of(parts, ends, specialize or {}, machine, dump_ir)
-        bundle = build(parts, routines, ends, names, ram_bytes, tuner, seams)
+            ends = wires_in_order(parts, ends)
+        if narrows(quantization):
+            if fuse:
+                whole = as_one_model(parts, ends, bindings, state or {}, machine)
+                parts, ends, fuse = [whole], {}, False
+            parts = [quantized(part, quantization, machine, tuner) for part in parts]
+        read = fused_routine if fuse else routines_of
+        routines = read(parts, ends, specialize or {}, machine, dump_ir)
+        bundle = build(parts, routines, ends, names, ram_bytes, tuner)
     sources = {part.name: part.source for part in parts if not isinstance(part.source, Export)}
     return Program(bundle, sources)
 

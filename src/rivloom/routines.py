@@ -55,11 +55,16 @@ def fused_routine(
     specialize: Mapping[str, int | Iterable[int]],
     target: Target,
     dump_ir: bool,
-) -> tuple[Routine, dict[str, Seam]]:
+) -> list[Routine]:
     """The models as one graph, with one entry point."""
     reader = _Reader(parts, wires, target, dump_ir)
     routine = _whole(reader.fused, _specials(specialize, reader.models))
-    return routine, reader.seams
+    return [replace(routine, seams=reader.seams)]
+
+
+def require_chain(parts: Sequence[Part], wires: Wires, target: Target) -> None:
+    """Each model is sound, and each wire fits."""
+    chained(_Reader(parts, wires, target, dump_ir=False).models, wires)
 
 
 def _whole(prepared: Callable[[Sizes], Prepared], specials: Mapping[str, Specials]) -> Routine:

@@ -122,3 +122,10 @@ EXAMPLES = sorted((ROOT / "src/rivloom/playground/examples").iterdir())
 def test_every_example_verifies(example, settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert compiled(Request(text=example.read_text("utf-8"), run=True, **settings))["verdict"]["ok"]
+
+
+def test_a_model_without_weights_stays_fp32_at_any_precision(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    answer = compiled(Request(text=RELU, precision="int8", run=True))
+    assert answer["verdict"]["ok"]
+    assert "stays fp32" in answer["notices"][0]

@@ -79,7 +79,8 @@ def axes_over(variables: Sequence[Expr], shape: Sequence[Dim]) -> tuple[Axis, ..
 
 
 def new_axis(name: str, size: Dim) -> Axis:
-    return Axis(var(name, interval=(0, max(greatest(size) - 1, 0))), as_dim(size))
+    """Variables of one name and range are the same, so a prime keeps it apart from the loops'."""
+    return Axis(var(f"{name}'", interval=(0, max(greatest(size) - 1, 0))), as_dim(size))
 
 
 def normalized(nest: Nest) -> Nest:

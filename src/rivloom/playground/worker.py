@@ -6,6 +6,7 @@ import faulthandler
 import json
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from rivloom.output.names import PAGE
 from rivloom.output.units import byte_text, count_text, energy_text, time_text
 from rivloom.playground.jobs import ANSWER, REQUEST
 from rivloom.playground.request import Request, parse_request
+from rivloom.program import Program
+from rivloom.quantizer.driver import NothingToQuantizeError
 from rivloom.runners.verification import Verification
 
 _LONGEST_STAGE = 1 << 19
@@ -32,19 +35,13 @@ def compiled(request: Request) -> dict[str, Any]:
     model = Path("model").with_suffix(Path(request.model or "a.onnxtxt").suffix)
     if request.model is None:
         model.write_text(request.text, "utf-8")
-    samples = [*_samples(model, request)] if request.precision == "int8" else None
-    program = rivloom.compile(
-        model,
-        request.target,
-        dims=request.dims,
-        dump_ir=True,
-        precision=request.precision,
-        calibration=samples,
-    )
+    if request.model is None and not request.text.strip():
+        raise Error("there is no model yet. Pick an example, or type one.")
+    program, notices = _program(model, request)
     verification = program.verify() if request.run else None
     result, report = verification.result if verification else None, program.report
     program.save(folder := Path("out"), result=result)
-    notices = report["notices"] + ["It was calibrated on random inputs."] * bool(samples)
+    notices += report["notices"]
     notices += [x.partition(" Give ")[0] for x in verification.notices] if verification else []
     sizes = {"code": "code_bytes", "weights": "weight_bytes", "arena": "arena_bytes"}
     return {
@@ -60,6 +57,16 @@ def compiled(request: Request) -> dict[str, Any]:
         "notices": notices,
         "report": (folder / PAGE).read_text("utf-8"),
     }
+
+
+def _program(model: Path, request: Request) -> tuple[Program, list[str]]:
+    compile_as = partial(rivloom.compile, model, request.target, dims=request.dims, dump_ir=True)
+    samples = [*_samples(model, request)] if request.precision == "int8" else None
+    try:
+        program = compile_as(precision=request.precision, calibration=samples)
+    except NothingToQuantizeError:
+        return compile_as(), ["It has no layer with weights to quantize, so it stays fp32."]
+    return program, ["It was calibrated on random inputs."] if samples else []
 
 
 def _samples(model: Path, request: Request) -> Iterator[dict[str, Array]]:
@@ -120,7 +127,7 @@ def main(seconds: float) -> None:
     try:
         answer = compiled(parse_request(Path(REQUEST).read_bytes()))
     except Error as error:
-        answer = {"error": str(error).removeprefix("model.onnxtxt: ")}
+        answer = {"error": str(error).replace(f"{Path.cwd()}/", "").removeprefix("model.onnxtxt: ")}
     except MemoryError:
         answer = {"error": "there is not enough memory for it"}
     Path(ANSWER).write_text(json.dumps(answer), "utf-8")

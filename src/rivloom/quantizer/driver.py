@@ -58,6 +58,10 @@ _PREPARATION_ERROR = 0.1
 _NOTABLE_SHARE = 0.05
 
 
+class NothingToQuantizeError(Error):
+    pass
+
+
 class Quantization:
     """Reads and checks everything when it is made, before the long work of `export` or `result`."""
 
@@ -86,7 +90,7 @@ class Quantization:
             )
         self._layers = find_layers(self._model)
         if not self._layers:
-            raise Error(
+            raise NothingToQuantizeError(
                 f"{self._origin or 'the model'} has nothing to quantize: no convolution, matrix "
                 "product or embedding with f32 weights outside If and Loop. Compile it as it is."
             )

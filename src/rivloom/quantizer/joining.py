@@ -8,7 +8,6 @@ from itertools import chain
 import onnx
 import onnx_ir as ir
 
-from rivloom.errors import Error, suggestion
 from rivloom.frontends.formats import SourceModel
 from rivloom.frontends.onnx.definitions import in_opset
 from rivloom.frontends.onnx.reader import read_model, refusing
@@ -28,7 +27,7 @@ def joined_onnx(sources: Mapping[str, SourceModel], wires: Wires) -> onnx.ModelP
     for name, model in models.items():
         with refusing(name):
             model = in_opset(model, opset)
-            _rename(model.graph, name, wires, [each.name for each in whole.output])
+            _rename(model.graph, name, wires)
         opsets |= model.opset_imports
         whole.MergeFrom(ir.serde.serialize_graph(model.graph))
     inner = {*map(str, wires.values())}
@@ -40,7 +39,7 @@ def joined_onnx(sources: Mapping[str, SourceModel], wires: Wires) -> onnx.ModelP
     return onnx.helper.make_model(whole, opset_imports=imports, ir_version=version)
 
 
-def _rename(graph: ir.Graph, prefix: str, wires: Wires, outputs: list[str]) -> None:
+def _rename(graph: ir.Graph, prefix: str, wires: Wires) -> None:
     """A wired input takes the name of the output that it is."""
     inputs = {value.name or "": value for value in graph.inputs}
     for body in (graph, *graph.subgraphs()):
@@ -49,8 +48,6 @@ def _rename(graph: ir.Graph, prefix: str, wires: Wires, outputs: list[str]) -> N
             value.name = value.name and f"{prefix}.{value.name}"
         for node in body:
             node.name, node.overload = node.name and f"{prefix}.{node.name}", ""
-    for end, source in ((end, source) for end, source in wires.items() if end.model == prefix):
-        for role, name, known in ("input", end.port, inputs), ("output", str(source), outputs):
-            if name not in known:
-                raise Error(f"--wire: there is no {role} {name!r}. {suggestion(name, known)}")
-        inputs[end.port].name = str(source)
+    for end, source in wires.items():
+        if end.model == prefix:
+            inputs[end.port].name = str(source)

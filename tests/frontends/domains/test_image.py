@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rivloom
-from support.texts import assert_close, compiled
+from support.texts import assert_close, compiled, saved
 
 cv2 = pytest.importorskip("cv2")
 ndimage = pytest.importorskip("scipy.ndimage")
@@ -134,6 +134,52 @@ def test_colours_are_opencvs(tmp_path, source, to, shape, code, target):
     image = noise(*shape)
     expected = cv2.cvtColor(image, getattr(cv2, f"COLOR_{code}"))
     check(tmp_path, "ConvertColor", image, expected, 1, source=source, to=to, target=target)
+
+
+@pytest.mark.parametrize(
+    ("shape", "target"),
+    [((3, 3, 4, 3), "spacemit-k1"), ((2, 3, 4, 2), "spacemit-k1"), ((1, 16, 48, 3), "mcu-scalar")],
+)
+def test_there_may_be_as_many_images_or_blocks_as_channels(tmp_path, shape, target):
+    images, kernel = noise(*shape), np.arange(9, dtype=np.float32).reshape(3, 3)
+    expected = ndimage.correlate(
+        images.astype(np.float32), kernel[None, ..., None], mode="constant"
+    )
+    (ours,) = compiled(
+        tmp_path,
+        "image.Correlate",
+        [images],
+        [expected],
+        [kernel],
+        target=target,
+        border="constant",
+    )
+    assert_close(ours, expected)
+
+
+def test_a_large_border_value_leaves_the_inside_exact(tmp_path):
+    image, kernel = noise(9, 40, dtype=np.float32), np.ones((3, 3), np.float32)
+    expected = ndimage.correlate(image, kernel, mode="constant", cval=1e8)
+    (ours,) = compiled(
+        tmp_path, "image.Correlate", [image], [expected], [kernel], border="constant", value=1e8
+    )
+    assert_close(ours, expected)
+    assert np.array_equal(ours[1:-1, 1:-1], expected[1:-1, 1:-1])
+
+
+def test_the_nearest_pixel_is_opencvs_between_two(tmp_path):
+    image = noise(68, 72)
+    expected = cv2.resize(image, (224, 96), interpolation=cv2.INTER_NEAREST)
+    check(tmp_path, "Resize", image, expected, steps=0, size=(96, 224), mode="nearest")
+
+
+def test_a_centred_crop_fits_every_size_from_its_own(tmp_path):
+    text = "m (uint8[h, w] x) => (uint8[8, 8] y) { y = rivloom.image.Crop<size = [8, 8]>(x) }"
+    program = rivloom.compile(saved(tmp_path, text), dims=dict.fromkeys("hw", rivloom.Range(8, 30)))
+    for image in noise(8, 30), noise(29, 9):
+        top, left = ((side - 8) // 2 for side in image.shape)
+        ours = program.run({"x": image}, check=True).outputs["y"]
+        assert np.array_equal(ours, image[top : top + 8, left : left + 8])
 
 
 def test_full_range_is_jpegs(tmp_path):

@@ -136,7 +136,7 @@ class Builder(SymbolicBuilder):
             self._folding.charge(tensors, (x for x in inputs if isinstance(x, Value)))
         for output in node.outputs[len(results) :]:
             if output.uses() or output.is_graph_output():
-                raise Error(f"its output {output.name!r} is not supported")
+                raise Error(f"its output {output.name!r} is not supported with these inputs")
         return results
 
     def _blame_steered_sizes(self, error: Error, inputs: Sequence[Operand | None]) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from math import prod
 
+import numpy as np
 import onnx
 import onnx.parser
 import onnx_ir as ir
+from onnx.helper import tensor_dtype_to_field
 
-from rivloom.errors import Error
+from rivloom.errors import Error, suggestion
 
 OPSET, IR_VERSION = 21, 10
 """Of what Rivloom writes, and of a text that does not say."""
@@ -22,6 +25,12 @@ _PARSE_ERROR = re.compile(
 )
 _DEEPEST_BRACKETS = 200
 """ONNX's parser recurses, and would overflow its stack."""
+_BY_BITS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+_BY_VALUE = {ir.DataType.FLOAT, ir.DataType.DOUBLE} | {
+    ir.DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)
+}
+_LEAST_NORMAL = 1 << 10
+"""As the bits of a float16. Patterns that are all below it were surely meant as numbers."""
 
 
 def line_of(node: ir.Node | None) -> str:
@@ -57,6 +66,8 @@ def parse_text(content: bytes) -> onnx.ModelProto:
         message = error.args[0].decode(errors="replace")
         raise Error(_PARSE_ERROR.sub(r"line \1, column \2: \4\n\3", message)) from error
     _note_lines(model, code)
+    _require_constants(model, code)
+    _require_outputs(model.graph, code)
     _require_order(
         model.graph.node, [x.name for x in (*model.graph.input, *model.graph.initializer)]
     )
@@ -86,11 +97,52 @@ def _note_lines(model: onnx.ModelProto, code: str) -> None:
         node.metadata_props.add(key=LINE, value=f"line {line}")
 
 
+def _require_constants(model: onnx.ModelProto, code: str) -> None:
+    """The parser takes any number of values, of any size."""
+    tensors = [(_declared(x.name, code), x) for x in model.graph.initializer]
+    for node in nodes_in(model):
+        where = f"{_noted(node)}the constant"
+        tensors += [(where, each.t) for each in node.attribute if each.HasField("t")]
+    for where, tensor in tensors:
+        if tensor.data_location == tensor.EXTERNAL:
+            continue
+        dtype, field = ir.DataType(tensor.data_type), tensor_dtype_to_field(tensor.data_type)
+        values, size = getattr(tensor, field), prod(tensor.dims)
+        if dtype in _BY_VALUE and len(values) != size:
+            raise Error(f"{where} has {len(values)} values, but its shape needs {size}")
+        if dtype in _BY_VALUE and dtype.is_integer():
+            limits = np.iinfo(dtype.numpy())
+            for value in (x for x in values if not limits.min <= x <= limits.max):
+                raise Error(f"{where} has the value {value}, which {dtype.numpy()} cannot hold")
+        if dtype in _BY_BITS and any(values) and (min(values) < 0 or max(values) < _LEAST_NORMAL):
+            raise Error(
+                f"{where} seems to hold numbers, but ONNX's text gives {dtype.name.lower()} by its "
+                "bits. Write a float constant, and Cast it."
+            )
+
+
+def _require_outputs(graph: onnx.GraphProto, code: str) -> None:
+    named = {x.name for x in (*graph.input, *graph.initializer)}
+    named.update(name for node in graph.node for name in node.output)
+    for name in (x.name for x in graph.output if x.name not in named):
+        raise Error(f"{_declared(name, code)} is never given a value. {suggestion(name, named)}")
+
+
+def _declared(name: str, code: str) -> str:
+    found = re.search(rf"\b{re.escape(name)}\s*[=,)]", code)
+    line = code.count("\n", 0, found.start()) + 1 if found else 1
+    return f"line {line}: {name!r}"
+
+
+def _noted(node: onnx.NodeProto) -> str:
+    return "".join(f"{note.value}: " for note in node.metadata_props)
+
+
 def _require_order(nodes: Sequence[onnx.NodeProto], given: Iterable[str]) -> None:
     """A name gets one value, before it is used."""
     named, results = set(given), {name for node in nodes for name in node.output if name}
     for node in nodes:
-        where = "".join(f"{note.value}: " for note in node.metadata_props)
+        where = _noted(node)
         for name in (name for name in node.input if name in results and name not in named):
             raise Error(f"{where}{name!r} is used before it has a value")
         for name in filter(None, node.output):

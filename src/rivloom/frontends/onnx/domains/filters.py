@@ -45,11 +45,9 @@ def correlate(
         raise Error(f"the anchor {list(before)} lies outside the kernel {kernel.type}")
     batch, taps = as_batch(builder, image), convert(builder, kernel, F32)
     x, channels = convert(builder, batch, F32), fixed(batch.shape[3], "the channels")
-    is_offset = border == "constant" and value != 0
-    if is_offset:  # a window pads with zeros
-        x = builder.elementwise(lambda a: a - value, x)
-    if border != "constant":
-        x = pad(builder, x, (*before, *after), axes=(1, 2), mode=BORDERS[border])
+    if border != "constant" or value != 0:  # a window pads with zeros
+        fill = builder.scalar(value, F32)
+        x = pad(builder, x, (*before, *after), fill, (1, 2), mode=BORDERS[border])
         before = after = [0, 0]
     windows = tuple(
         ops.Window(side, 1, apart, first * apart, last * apart)
@@ -58,9 +56,6 @@ def correlate(
     lines = builder.reshape(x, (x.shape[0], 1, x.shape[1], x.shape[2] * channels))
     weights = builder.reshape(taps, (1, 1, *sides))
     y = builder.apply(ops.Conv(windows, 1, F32), lines, weights)
-    if is_offset:
-        gain = builder.reduce("add", weights, [2, 3])
-        y = builder.elementwise(lambda a, total: a + total * value, y, gain)
     return like(builder, builder.reshape(y, batch.shape), image)
 
 

@@ -39,7 +39,8 @@ def crop(builder: Builder, image: Value, *, size: Ints, origin: Ints | None = No
     x, (height, width) = as_batch(builder, image), _sides("size", size)
     centred = [(extent - side) // 2 for extent, side in zip(x.shape[1:], size, strict=False)]
     top, left = centred if origin is None else one_each("origin", origin, 2)
-    spare = top, left, x.shape[1] - top - height, x.shape[2] - left - width
+    before = (0, 0) if origin is None else (top, left)
+    spare = *before, x.shape[1] - before[0] - height, x.shape[2] - before[1] - width
     if min(map(least, spare)) < 0:
         raise Error(f"{height}x{width} pixels from ({top}, {left}) on do not fit in {image.type}")
     x = slice_axis(builder, slice_axis(builder, x, 1, height, top), 2, width, left)
@@ -57,7 +58,8 @@ def resize(
     ]
     if mode == "nearest":
         for axis, (before, after) in enumerate(sides, 1):
-            x = _lines(builder, x, axis, np.arange(after) * before // after)
+            step = 1 / (after / before)  # rounded as OpenCV's is, which decides between two pixels
+            x = _lines(builder, x, axis, (np.arange(after) * step).astype(np.int64))
         return like(builder, x, image)
     pairs, shares = [x], []
     for axis, (before, after) in enumerate(sides, 1):
