@@ -12,7 +12,8 @@ from rivloom.backend.explain import explain
 from rivloom.backend.idioms import Idioms
 from rivloom.backend.machine import V0, ZERO, Argument, Block, Operation, Register, VectorState
 from rivloom.backend.patterns import GOALS, Goal, bits_of, stripped
-from rivloom.backend.selector import Match, Selector, home_of, immediate_for
+from rivloom.backend.search import Match, home_of, immediate_for
+from rivloom.backend.selector import Selector
 from rivloom.expr import Expr, loads_in
 from rivloom.isa.instruction_set import MissingInstructionError
 

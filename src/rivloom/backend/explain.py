@@ -6,7 +6,8 @@ from dataclasses import replace
 from math import inf
 
 from rivloom.backend.patterns import Goal, matches, patterns_of, signature
-from rivloom.backend.selector import Selector, home_of
+from rivloom.backend.search import home_of
+from rivloom.backend.selector import Selector
 from rivloom.expr import Expr, walk
 
 

@@ -13,7 +13,8 @@ from rivloom.backend.emitter import MUTABLE, Emitter, Scope
 from rivloom.backend.legalize import legalized
 from rivloom.backend.machine import RA, Argument, Block, MachineFunction, Register
 from rivloom.backend.patterns import prefetch, store
-from rivloom.backend.selector import Selector, deep_recursion, home_of
+from rivloom.backend.search import deep_recursion, home_of
+from rivloom.backend.selector import Selector
 from rivloom.backend.vector_state import needs_no_register, request
 from rivloom.expr import Expr, as_dim, binary, const, least, var
 from rivloom.expr.dtypes import INDEX
