@@ -6,7 +6,7 @@ the depth, so each lane decodes words of its own column and none is ever moved a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import gcd, inf, prod
@@ -47,6 +47,23 @@ def steps_in_a_word(weights: Weights | None, bundle: int) -> int:
     counts = (bits // encoding.bits for bits in (encoding.top.dtype.bits, 8))
     fitting = (n for n in counts if n and encoding.period % (n * bundle) == 0)
     return next(fitting, 1)
+
+
+def as_vectors(value: Expr) -> Expr:
+    """With a vector in place of each variable, to ask what it costs."""
+    return substitute(value, {v: vector_var(v.value, v.dtype) for v in value.variables})
+
+
+def steady_parts(
+    builder: KernelBuilder, weight: Expr, code: Expr, parameters: Mapping[Expr, Expr]
+) -> dict[Expr, Expr]:
+    """Computes the parts of a weight that depend on the parameters alone. Gives their variables."""
+    parts = (arg for part in walk(weight) if code in part.variables for arg in part.args)
+    return {
+        part: builder.let("scale", substitute(part, parameters), vector=True)
+        for part in dict.fromkeys(parts)
+        if part.variables and code not in part.variables
+    }
 
 
 @dataclass(frozen=True)
@@ -104,7 +121,9 @@ class Unpacker:
                 lanes.region(lanes.count),
             ):
                 column = strip * lanes.count + LANE
-                element = self._with_scales({v: at(column) for v, at in parameters.items()})
+                scales = {variable: at(column) for variable, at in parameters.items()}
+                steady = steady_parts(builder, self.encoding.element, self.encoding.top, scales)
+                element = transform(self.encoding.element, steady.get)
                 with builder.loop("word", minimum(words - number * run, run)) as word:
                     self._decode(element, index, into, (line_tap, number * run + word, tap, column))
 
@@ -123,18 +142,6 @@ class Unpacker:
             top = field_of(bits, number, self.encoding.bits, self.encoding.top.dtype)
             place = into[dot((line_tap, word * self._fields + number, tap, column), strides)]
             builder.assign(place, substitute(element, {self.encoding.top: top}))
-
-    def _with_scales(self, parameters: dict[Expr, Expr]) -> Expr:
-        """Computes what does not depend on the codes, and gives the rest."""
-        element, top = self.encoding.element, self.encoding.top
-        parts = (arg for part in walk(element) if top in part.variables for arg in part.args)
-        steady = dict.fromkeys(
-            part for part in parts if part.variables and top not in part.variables
-        )
-        named = {
-            x: self.builder.let("scale", substitute(x, parameters), vector=True) for x in steady
-        }
-        return transform(element, named.get)
 
     def parameter(self, parameter: Parameter, place: Sequence[Dim]) -> Callable[[Expr], Expr]:
         """A parameter at each element of a row. `place` has the groups, panel, tap and depth."""
@@ -161,9 +168,7 @@ class Unpacker:
     @cached_property
     def _lanes(self) -> Lanes:
         """The widest vectors at which a word, its scales and the work on it fit the registers."""
-        builder, encoding = self.builder, self.encoding
-        variables = (encoding.top, *(each.variable for each in encoding.parameters))
-        sample = substitute(encoding.element, {v: vector_var(v.value, v.dtype) for v in variables})
+        builder, sample = self.builder, as_vectors(self.encoding.element)
         widest = max((part.dtype for part in walk(sample)), key=lambda dtype: dtype.bits)
         into = Buffer("into", sample.dtype, 1)[LANE]
         for count in reversed(builder.vector_widths(widest.bits)[:3]):
