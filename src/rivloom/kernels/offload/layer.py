@@ -12,16 +12,16 @@ from rivloom.graph import ops
 from rivloom.isa.npu_modes import Scaling
 from rivloom.kernels.axes import Axis, new_axis
 from rivloom.kernels.kernel import MOST_SHAPES, KernelBuilder
-from rivloom.kernels.offload.right_operands import Right, right_operand
-from rivloom.kernels.offload.stages import (
+from rivloom.kernels.offload.output_stage import (
     ZERO,
     Centred,
     Matcher,
-    Stage,
+    OutputStage,
     as_addends,
     centred_bytes,
     one_scale_of,
 )
+from rivloom.kernels.offload.right_operands import Right, right_operand
 from rivloom.kernels.offload.windows import (
     UnsuitedError,
     step_of,
@@ -32,7 +32,7 @@ from rivloom.kernels.sliding import Slide
 
 _LARGEST_POOL, _NOT_BYTES = 3, "its operands are not 8-bit integers"
 _NO_DEPTHWISE = "the accelerator has no depthwise unit"
-STAGED = "staged"
+UNFINISHED = "unfinished"
 """The name of the variable that stands for the accelerator's result in what the core has left."""
 
 
@@ -52,13 +52,13 @@ class Layer:
     right: Right | None
     addends: tuple[tuple[Expr, float], ...]
     """What the sums start from, with the scale of each."""
-    stage: Stage
+    stage: OutputStage
     parameters: Expr | None
     """An element of their table, in terms of `PARAMETER` and the column."""
     table: Expr | None
     place: Expr
     rest: Expr | None
-    """If the core must finish the results: what it computes from `STAGED`."""
+    """If the core must finish the results: what it computes from `UNFINISHED`."""
 
     @property
     def is_direct(self) -> bool:
@@ -124,7 +124,7 @@ class _Reader:
             combine = "pool"
             self._require_plain_pool()
         right = right_operand(self._builder, self._form, combine)
-        stage, rest = self._staged(ops.anchor_result(form.accumulator))
+        stage, rest = self._split_epilogue(ops.anchor_result(form.accumulator))
         return self._assembled(combine, left, right, (), stage, rest)
 
     def _require_plain_pool(self) -> None:
@@ -176,7 +176,7 @@ class _Reader:
         is_dense = form.columns.stop == 1 or step_of(element, form.columns.variable) == 1
         return is_dense and None not in steps and not element.args[0].loads
 
-    def _suits(self, stage: Stage) -> bool:
+    def _suits(self, stage: OutputStage) -> bool:
         if not self._interface.has_output_stage:
             is_raw = stage.dtype is I32 and stage.scaling is Scaling.NONE
             return is_raw or one_scale_of(stage) is not None
@@ -184,17 +184,17 @@ class _Reader:
         is_built = stage.scaling is Scaling.NONE or arithmetic in self._engine.rounding
         return is_built and (stage.residual is None or self._is_row_major(stage.residual.element))
 
-    def _staged(self, sums: Expr) -> tuple[Stage, Expr | None]:
+    def _split_epilogue(self, sums: Expr) -> tuple[OutputStage, Expr | None]:
         """The most of the epilogue that the accelerator computes, and what is left of it."""
         epilogue = self._form.epilogue
         for part in (each for each in reversed(walk(epilogue)) if sums in each.variables):
             stage = self._matcher.stage(part)
             if stage is None or stage.source is not sums or not self._suits(stage):
                 continue
-            staged = var(STAGED, part.dtype)
-            rest = transform(epilogue, {part: staged}.get)
+            unfinished = var(UNFINISHED, part.dtype)
+            rest = transform(epilogue, {part: unfinished}.get)
             if sums not in rest.variables:
-                is_done = rest is staged and self._is_row_major(self._form.place)
+                is_done = rest is unfinished and self._is_row_major(self._form.place)
                 return stage, None if is_done else rest
         raise UnsuitedError("its epilogue does not use its sums")
 
@@ -204,7 +204,7 @@ class _Reader:
         left: Centred | None,
         right: Right | None,
         addends: Sequence[tuple[Expr, float]],
-        stage: Stage,
+        stage: OutputStage,
         rest: Expr | None,
     ) -> Layer:
         form, interface = self._form, self._interface

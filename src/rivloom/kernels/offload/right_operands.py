@@ -16,7 +16,7 @@ from rivloom.kernels.axes import new_axis
 from rivloom.kernels.constants import Dense, Encoding, Weights
 from rivloom.kernels.contraction import Contraction
 from rivloom.kernels.kernel import KernelBuilder, Packed
-from rivloom.kernels.offload.stages import centred_bytes
+from rivloom.kernels.offload.output_stage import centred_bytes
 from rivloom.kernels.offload.windows import UnsuitedError, step_of
 
 TAP, ROW = new_axis("any_tap", 1 << 16).variable, new_axis("any_row", 1 << 24).variable

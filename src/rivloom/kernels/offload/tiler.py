@@ -17,10 +17,10 @@ from rivloom.isa.npu_modes import TABLE_BYTES
 from rivloom.kernels.axes import Nest, new_axis
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.nest import emit_nest
-from rivloom.kernels.offload.layer import PARAMETER, STAGED
+from rivloom.kernels.offload.layer import PARAMETER, UNFINISHED
 from rivloom.kernels.offload.operands import Operands, Pocket, far_tile, taps_along
+from rivloom.kernels.offload.output_stage import one_scale_of
 from rivloom.kernels.offload.plan import Flow, Plan
-from rivloom.kernels.offload.stages import one_scale_of
 from rivloom.kernels.offload.steps import Step
 from rivloom.kernels.rings import Ring
 from rivloom.loops import ir, tasks
@@ -42,9 +42,11 @@ class _Tiler:
         )
         self._sums_ring = self._ring("sums", Queue.EXECUTE, Queue.STORE, results)
         self._extras_ring = self._ring("extras", Queue.LOAD, Queue.STORE, results)
-        self._staged_ring = self._ring("staged", Queue.STORE, Queue.HOST, results)
+        self._unfinished_ring = self._ring("staged", Queue.STORE, Queue.HOST, results)
         near = ir.Space.SCRATCHPAD if plan.engine.address else None
-        self._staged = self._row_major_pocket("staged", layer.stage.dtype, plan.result_shape, near)
+        self._unfinished = self._row_major_pocket(
+            "staged", layer.stage.dtype, plan.result_shape, near
+        )
         self._table = None
         if layer.table is not None:
             size = TABLE_BYTES * plan.engine.units
@@ -163,8 +165,8 @@ class _Tiler:
             if layer.rest is None:
                 result = self._like_results(layer.place, step)
             else:
-                rings.enter_context(self._staged_ring.filling(step.number(self._plan.results)))
-                result = self._staged.tile(step, shape)
+                rings.enter_context(self._unfinished_ring.filling(step.number(self._plan.results)))
+                result = self._unfinished.tile(step, shape)
             table = self._table_of(step)
             builder.emit(Task(Queue.STORE, action, result, sums, residual, parameters, table))
 
@@ -207,10 +209,13 @@ class _Tiler:
             own: step.start(own) + offset
             for own, offset in zip(layer.result_variables, inside, strict=True)
         }
-        tile = self._staged.tile(step, shape)
+        tile = self._unfinished.tile(step, shape)
         offset = inside[0] * tile.steps[0] + inside[1] * tile.steps[1] + inside[2]
-        staged = tile.first.value[tile.first.args[0] + offset]
-        value = substitute(step.at(layer.rest, moved), {var(STAGED, staged.dtype): staged})
-        with self._staged_ring.using(), self._builder.when(step.is_inside(self._plan.loops[:-1])):
+        result = tile.first.value[tile.first.args[0] + offset]
+        value = substitute(step.at(layer.rest, moved), {var(UNFINISHED, result.dtype): result})
+        with (
+            self._unfinished_ring.using(),
+            self._builder.when(step.is_inside(self._plan.loops[:-1])),
+        ):
             loops = tuple(axis for axis in axes if axis.stop != 1)
             emit_nest(self._builder, Nest(loops, step.at(layer.place, moved), value))

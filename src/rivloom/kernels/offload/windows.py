@@ -104,7 +104,7 @@ def with_taps_in_depth(layer: Contraction, width: int) -> Contraction:
 def _from_nest(
     builder: KernelBuilder, anchor: ops.Reduce | ops.Gather | None, width: int
 ) -> Contraction | None:
-    """A gather comes out as its indices, for `table_of` to look up."""
+    """A gather comes out as its indices, for the output stage to look up in a table."""
     op = builder.problem.op
     axes, value = axes_of(op.epilogue.shape), builder.in_memory(op.epilogue).element
     nest = Nest(axes_over(axes, op.epilogue.shape), builder.output.element, value)

@@ -27,7 +27,7 @@ class Centred(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class OutputStage:
     source: Expr
     """What it takes for the sums."""
     dtype: DType
@@ -60,7 +60,7 @@ def centred_bytes(value: Expr) -> Centred | None:
 class Matcher:
     is_parameter: Callable[[Expr], bool]
 
-    def stage(self, value: Expr) -> Stage | None:
+    def stage(self, value: Expr) -> OutputStage | None:
         if value.dtype is F32:
             return self._in_floats(value)
         if value.dtype is I32:
@@ -75,11 +75,11 @@ class Matcher:
                     return rest, parameter
         return value, const(neutral, value.dtype)
 
-    def _in_bytes(self, value: Expr) -> Stage | None:
+    def _in_bytes(self, value: Expr) -> OutputStage | None:
         dtype = value.dtype
         if value.op != "cast" or value.args[0].dtype is not I32:
             source, (low, high) = _clamped(value, dtype.limits)
-            return Stage(source, dtype, limits=(int(low), int(high)))
+            return OutputStage(source, dtype, limits=(int(low), int(high)))
         steps, (low, high) = _clamped(value.args[0], I32.limits)
         zero = 0
         if steps.op == "add" and steps.args[1].op == "const":
@@ -93,7 +93,7 @@ class Matcher:
             return None
         return stage and replace(stage, dtype=dtype, zero=zero, limits=(int(low), int(high)))
 
-    def _in_floats(self, value: Expr) -> Stage | None:
+    def _in_floats(self, value: Expr) -> OutputStage | None:
         if value.dtype is not F32:
             return None
         for product, residual, scale in _ways_to_add(value):
@@ -101,7 +101,7 @@ class Matcher:
                 return replace(stage, residual=residual, residual_scale=scale)
         return self._scaled(value)
 
-    def _scaled(self, value: Expr) -> Stage | None:
+    def _scaled(self, value: Expr) -> OutputStage | None:
         exact = 1.0  # a power of two can join the scale, and change no rounding
         while value.op in ("mul", "div") and _is_power_of_two(value.args[1]):
             exact *= value.args[1].value ** (1 if value.op == "mul" else -1)
@@ -113,14 +113,14 @@ class Matcher:
         if exact != 1:
             scale = const(scale.value * exact, F32) if scale.op == "const" else scale * exact
         if is_stored:
-            return Stage(converted, F32, ZERO, Scaling.FLOAT, (scale,))
+            return OutputStage(converted, F32, ZERO, Scaling.FLOAT, (scale,))
         return self._biased(converted.args[0], F32, Scaling.FLOAT, (scale,))
 
-    def _in_integers(self, value: Expr) -> Stage:
+    def _in_integers(self, value: Expr) -> OutputStage:
         stage = self._rounding_twice(value) or self._rounding_once(value)
         return stage or self._biased(value, I32, Scaling.NONE, ())
 
-    def _rounding_twice(self, value: Expr) -> Stage | None:
+    def _rounding_twice(self, value: Expr) -> OutputStage | None:
         moved, down = self._split(value, "shr", 0)
         doubled, halves = self._split(moved, "add", 0)
         tie = ZERO
@@ -133,7 +133,7 @@ class Matcher:
             return None
         return self._biased(product[0], I32, Scaling.TWICE, (*product[1:], down, halves, tie))
 
-    def _rounding_once(self, value: Expr) -> Stage | None:
+    def _rounding_once(self, value: Expr) -> OutputStage | None:
         if value.op != "sub" or value.args[0].op != "xor" or value.args[1].op != "shr":
             return None
         nearest, sums = value.args[0].args[0], value.args[1].args[0]
@@ -155,7 +155,7 @@ class Matcher:
 
     def _biased(
         self, sums: Expr, dtype: DType, scaling: Scaling, factors: tuple[Expr, ...]
-    ) -> Stage:
+    ) -> OutputStage:
         bias = ZERO
         while sums.op in ("add", "sub"):
             rest, term = self._split(sums, sums.op, 0)
@@ -163,7 +163,7 @@ class Matcher:
                 break
             sums, bias = rest, bias + term if sums.op == "add" else bias - term
         is_widened = sums.op == "cast" and sums.args[0].dtype in (I8, U8)
-        return Stage(sums.args[0] if is_widened else sums, dtype, bias, scaling, factors)
+        return OutputStage(sums.args[0] if is_widened else sums, dtype, bias, scaling, factors)
 
 
 def _clamped(value: Expr, limits: tuple[float, float]) -> tuple[Expr, tuple[float, float]]:
@@ -206,7 +206,7 @@ def as_addends(sums: Expr, matcher: Matcher) -> list[tuple[Expr, float]] | None:
     return [(source, scale)] if is_plain and scale and stage.limits == I8.limits else None
 
 
-def one_scale_of(stage: Stage) -> float | None:
+def one_scale_of(stage: OutputStage) -> float | None:
     """None unless it gives signed bytes about zero, by one scale and at most a ReLU."""
     if stage.dtype is not I8 or stage.zero or stage.residual:
         return None
