@@ -30,7 +30,8 @@ from rivloom.kernels.prefetch import line_bytes
 from rivloom.kernels.sliding import Run, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add, sum_type
 from rivloom.kernels.unpacking import steps_in_a_word
-from rivloom.targets.model import Core
+from rivloom.targets import Target
+from rivloom.targets.timing import timing_of
 
 _TILES_THAT_HIDE_A_MISS = 100
 """Where this many tiles read a block of weights, it matters little that the first must wait."""
@@ -105,9 +106,10 @@ def _step(contraction: Contraction, lanes: Lanes) -> Expr:
     return multiply_add(contraction, var("a", dtype), vector_var("b", dtype), total)
 
 
-def _scalar_load_latency(core: Core) -> float:
-    latency = core.units["load"].latency
-    return latency[0] if isinstance(latency, tuple) else latency
+def _scalar_load_latency(target: Target) -> int:
+    """Taken from the description, since a subset may have other loads than this one."""
+    described = target.instruction_set.description.instructions
+    return timing_of(target, next(i for i in described if i.mnemonic == "lw"), None).latency
 
 
 class _Model:
@@ -137,7 +139,7 @@ class _Model:
         self._row_cycles, core = self._fma.occupancy, self._builder.target.core
         if core.issue_width == 1 and lanes.in_vectors:
             # The next row's scalar load may not finish before this product, and then takes a slot.
-            waiting = self._fma.latency - _scalar_load_latency(core)
+            waiting = self._fma.latency - _scalar_load_latency(self._builder.target)
             self._row_cycles = max(self._row_cycles, waiting + 1)
         narrow = vector_var("w", stored)
         self._widening = (
