@@ -63,10 +63,7 @@ def in_bands(nodes: Sequence[Node], bands: Sequence[Band], layouts: Layouts) -> 
             stand_ins[node.output] = rewritten[-1].output, band
             layouts[rewritten[-1].output] = layouts[node.output]
         pieces.append(rewritten[-1].output)
-    operands = tuple(
-        Formula(piece.shape, load(position, piece.dtype, *axes_of(piece.shape)))
-        for position, piece in enumerate(pieces)
-    )
+    operands = tuple(ops.whole_of(piece, position) for position, piece in enumerate(pieces))
     joined = Formula(result.shape, ops.anchor_result(result.dtype))
     concat = Fused(ops.Concat(bands[0].axis), operands, joined)
     return [*rewritten, Node(concat, tuple(pieces), (result,), nodes[-1].sources)]

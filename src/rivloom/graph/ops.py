@@ -186,12 +186,16 @@ class Window:
 
     def __repr__(self) -> str:
         dilation = f" dilation {self.dilation}" if self.dilation > 1 else ""
-        padding = f" pad {self.before}+{self.after}" if self.before or self.after else ""
+        padding = f" pad {self.before}+{self.after}" if self.is_padded else ""
         return f"<{self.size}/{self.stride}{dilation}{padding}>"
 
     @property
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.before or self.after)
 
     def outputs(self, extent: Dim) -> Dim:
         return as_dim((extent + self.before + self.after - self.span) // self.stride + 1)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rivloom.graph.builder import GraphBuilder
@@ -76,6 +77,18 @@ class Rebuilder:
 def sources_of(nodes: Iterable[Node]) -> tuple[str, ...]:
     """The sources of a node that does the work of all these."""
     return tuple(dict.fromkeys(source for node in nodes for source in node.sources))
+
+
+def nodes_serving(last: Node, graph: Graph, accepts: Callable[[Node], bool]) -> Iterator[Node]:
+    """`last`, and backwards from it each accepted node whose readers have all been given."""
+    reads, pending = Counter[Value](), deque([last])
+    while pending:
+        yield (node := pending.popleft())
+        for value in dict.fromkeys(node.inputs):
+            reads[value] += 1
+            producer = graph.producers.get(value)
+            if producer and reads[value] == graph.uses[value] and accepts(producer):
+                pending.append(producer)
 
 
 def as_body(nodes: Sequence[Node]) -> tuple[tuple[Value, ...], Graph]:

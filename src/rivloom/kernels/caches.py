@@ -22,13 +22,17 @@ def bandwidth_from(target: Target, source: Memory) -> float:
     return min(source.bandwidth, _bytes_in_flight(target) / source.latency)
 
 
+def sources_of_caches(target: Target) -> list[Memory]:
+    """Where each cache is filled from."""
+    return [*target.caches[1:], target.memory[target.home_of("data")]]
+
+
 def transfer_cycles(target: Target, traffic: Sequence[float]) -> tuple[float, float]:
     """The time to bring so many bytes into each cache, one cache after another and all at once.
     Their ports work side by side, but all misses wait in the same few slots."""
     if not traffic:
         return 0, 0
-    sources = [*target.caches[1:], target.memory[target.home_of("data")]]
-    moves = list(zip(traffic, sources, strict=True))
+    moves = list(zip(traffic, sources_of_caches(target), strict=True))
     each = [size / bandwidth_from(target, source) for size, source in moves]
     waiting = sum(size * source.latency for size, source in moves) / _bytes_in_flight(target)
     return sum(each), max(waiting, *each)

@@ -167,49 +167,34 @@ def _emit_tile(
         weight = _weight_template(builder, contraction, lanes.count, panel)
         with tap_loops(builder, contraction.lines, point) as inputs:
             if schedule.prefetch and uses_of(run):
-                prefetch = _prefetch_next_tile if schedule.by_lines else _prefetch_next_lines
-                prefetch(contraction, lanes, run, point, inputs)
+                _prefetch(contraction, lanes, schedule, run, point, inputs)
             _emit_line(lanes, contraction, run, totals, inputs, weight)
         epilogue.emit(totals, point, length)
 
 
-def _prefetch_next_lines(
-    contraction: Contraction, lanes: Lanes, run: Run, output: Point, inputs: Point
+def _prefetch(
+    contraction: Contraction,
+    lanes: Lanes,
+    schedule: ChannelwiseSchedule,
+    run: Run,
+    output: Point,
+    inputs: Point,
 ) -> None:
-    """One tap's share of the inputs that the tile below reads and this one does not."""
+    """One tap's share of what the next tile, beside or below this one, is the first to read.
+    Either way, only its lowest lines are new."""
     line, width, column = contraction.lines[-1], contraction.width, contraction.columns.variable
     window, distances = line.window, list(uses_of(run))
-    origin = width.window.position(output[width.variable], 0) + distances[0]
-    below = window.position(output[line.variable] + 1, 0)
+    if schedule.by_lines:
+        down, first, count = 0, distances[-1] + 1, run.rows * width.window.stride
+    else:
+        down, first, count = 1, distances[0], distances[-1] - distances[0] + 1
+    origin = width.window.position(output[width.variable], 0) + first
     left = substitute(contraction.left, {column: output[column] + LANE})
 
     def values_at(distance: Expr) -> Iterator[Expr]:
         for tap in range(window.size)[-window.stride :]:
-            where = {
-                line.variable: below + tap * window.dilation,
-                width.variable: origin + distance,
-            }
-            yield substitute(left, {**inputs, **where})
-
-    count, trip = distances[-1] - distances[0] + 1, (inputs[line.tap], window.size)
-    prefetch_share(lanes.builder, values_at, count, lanes.count, trip)
-
-
-def _prefetch_next_tile(
-    contraction: Contraction, lanes: Lanes, run: Run, output: Point, inputs: Point
-) -> None:
-    """The same for the next tile of the line, of whose inputs only the lowest lines are new."""
-    line, width, column = contraction.lines[-1], contraction.width, contraction.columns.variable
-    window, count = line.window, run.rows * width.window.stride
-    origin = width.window.position(output[width.variable], 0) + list(uses_of(run))[-1] + 1
-    left = substitute(contraction.left, {column: output[column] + LANE})
-
-    def values_at(distance: Expr) -> Iterator[Expr]:
-        for tap in range(window.size)[-window.stride :]:
-            lowest = window.position(output[line.variable], tap)
-            yield substitute(
-                left, {**inputs, line.variable: lowest, width.variable: origin + distance}
-            )
+            y = window.position(output[line.variable] + down, tap)
+            yield substitute(left, {**inputs, line.variable: y, width.variable: origin + distance})
 
     prefetch_share(lanes.builder, values_at, count, lanes.count, (inputs[line.tap], window.size))
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from rivloom.expr import (
     Dim,
@@ -65,6 +66,11 @@ class Contraction:
     def lines(self) -> tuple[Slide, ...]:
         """The slides outside the tiled one."""
         return self.slides[:-1]
+
+    @property
+    def line_count(self) -> int:
+        """The most lines of outputs that one group has."""
+        return prod(greatest(line.outputs) for line in self.lines)
 
     @property
     def width(self) -> Slide:

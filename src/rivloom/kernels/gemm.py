@@ -51,7 +51,7 @@ from rivloom.kernels.gemm_steps import Steps
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.lanes import Lanes
 from rivloom.kernels.row_copies import RowCopies, with_copied_rows
-from rivloom.kernels.sliding import Run, tile_runs
+from rivloom.kernels.sliding import Run, tile_count, tile_runs
 from rivloom.kernels.tiles import (
     Epilogue,
     Row,
@@ -68,8 +68,8 @@ _FEWEST_STEPS = 8
 
 def gemm_kernel(problem: Problem, selector: Selector) -> Solution | None:
     builder = KernelBuilder(problem, selector)
-    kind, schedule = type(problem.op.anchor).__name__.lower(), emit_gemm(builder)
-    return Solution(kind, schedule, (builder.kernel(),)) if schedule else None
+    schedule = emit_gemm(builder)
+    return Solution(problem.kind, schedule, (builder.kernel(),)) if schedule else None
 
 
 def emit_gemm(builder: KernelBuilder) -> str | None:
@@ -123,7 +123,7 @@ class _Gemm:
         self._builder, self._contraction, self._schedule = lanes.builder, contraction, schedule
         self._lanes, self._copies = lanes, copies
         self._runs = tile_runs(contraction.width, schedule.rows)
-        self._tiles = sum(greatest(run.count) for run in self._runs)
+        self._tiles = tile_count(contraction.width, schedule.rows)
         self._by_lines = blocked_extent(contraction, schedule.rows)[0]
         self._blocks = ceildiv(contraction.depth.stop, schedule.depth_block)
         self._epilogue = Epilogue(contraction, replace(lanes, dtype=contraction.accumulator))

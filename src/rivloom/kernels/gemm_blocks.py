@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rivloom.expr import greatest, least
 from rivloom.kernels.contraction import Contraction
-from rivloom.kernels.sliding import tile_runs
+from rivloom.kernels.sliding import tile_count
 
 NO_PREFETCH, PREFETCH_ROWS, PREFETCH_ALL = range(3)
 SHORT_ROWS = 32
@@ -48,10 +48,10 @@ def blocked_extent(contraction: Contraction, rows: int) -> tuple[bool, int]:
     """Whether row blocks are made of lines and not of tiles, and at most how many there are."""
     if contraction.lines and greatest(contraction.lines[-1].outputs) > 1:
         return True, greatest(contraction.lines[-1].outputs)
-    return False, sum(greatest(run.count) for run in tile_runs(contraction.width, rows))
+    return False, tile_count(contraction.width, rows)
 
 
 def tiles_in_block(contraction: Contraction, rows: int, row_block: int) -> int:
     if not blocked_extent(contraction, rows)[0]:
         return row_block
-    return row_block * sum(greatest(run.count) for run in tile_runs(contraction.width, rows))
+    return row_block * tile_count(contraction.width, rows)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from math import ceil, gcd, inf, lcm, prod
+from math import ceil, gcd, inf, lcm
 
 from rivloom.expr import Expr, cast, greatest, loads_in, var, vector_var
 from rivloom.graph.ops import MOST_PARTIAL_TERMS
@@ -27,7 +27,7 @@ from rivloom.kernels.gemm_walk import Walk
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.lanes import Lanes, lanes_for
 from rivloom.kernels.prefetch import line_bytes
-from rivloom.kernels.sliding import Run, tile_runs
+from rivloom.kernels.sliding import Run, tile_count, tile_runs
 from rivloom.kernels.tiles import MAX_RUNS, Epilogue, factor_type, multiply_add, sum_type
 from rivloom.kernels.unpacking import steps_in_a_word
 from rivloom.targets import Target
@@ -131,7 +131,7 @@ class _Model:
         self._in_vectors = lanes.in_vectors
         self._depth = greatest(contraction.depth.stop)
         self._panels = ceil(greatest(contraction.columns.stop) / lanes.count)
-        self._lines = prod(greatest(line.outputs) for line in contraction.lines)
+        self._lines = contraction.line_count
         self._caches = lanes.builder.caches()
         self._fma = lanes.timing(step := _step(contraction, lanes))
         if contraction.dot and contraction.dot.left.bits == 1:  # it is several instructions
@@ -340,9 +340,7 @@ class _Model:
         contraction = self._contraction
         by_lines, extent = blocked_extent(contraction, schedule.rows)
         units = extent * (self._lines // extent if by_lines else self._lines)
-        tiles = self._lines * sum(
-            greatest(r.count) for r in tile_runs(contraction.width, schedule.rows)
-        )
+        tiles = self._lines * tile_count(contraction.width, schedule.rows)
         block = contraction.taps * schedule.depth_block * self._lanes * self._size
         weights = self._panels * contraction.taps * self._depth * self._lanes * self._size
         inputs = units * self._bytes_per_unit(schedule.rows)

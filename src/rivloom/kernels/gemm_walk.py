@@ -36,7 +36,7 @@ class Walk:
     def estimate(self, s: GemmSchedule, work: float) -> Estimate:
         """`work` is that of one group, without its prefetches."""
         contraction, window, loops = self.contraction, self.contraction.width.window, self._loops(s)
-        lines = prod(greatest(line.outputs) for line in contraction.lines)
+        lines = contraction.line_count
         rows, columns = (
             lines * greatest(contraction.width.outputs),
             greatest(contraction.columns.stop),
@@ -70,7 +70,7 @@ class Walk:
         by_lines, extent = blocked_extent(contraction, s.rows)
         panels = ceil(greatest(contraction.columns.stop) / s.lanes)
         outer = {"rows": extent / s.row_block, "panels": panels / s.panel_block}
-        lines = prod(greatest(line.outputs) for line in contraction.lines)
+        lines = contraction.line_count
         return {
             "stage": self.repeats,
             "group": prod(greatest(group.stop) for group in contraction.groups),

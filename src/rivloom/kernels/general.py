@@ -30,9 +30,7 @@ def general_kernel(problem: Problem, selector: Selector) -> Solution:
     if isinstance(anchor, ops.Concat):
         return _concat(problem, selector, anchor)
     schedule = emit_primitive(builder)
-    unanchored = "copy" if problem.op.epilogue.element.op == "load" else "elementwise"
-    kind = type(anchor).__name__.lower() if anchor else unanchored
-    return Solution(kind, schedule, (builder.kernel(),))
+    return Solution(problem.kind, schedule, (builder.kernel(),))
 
 
 def emit_primitive(builder: KernelBuilder) -> str:

@@ -44,7 +44,7 @@ def indexed_kernel(problem: Problem, selector: Selector) -> Solution | None:
             schedule = _scan(builder, anchor, *operands)
         case ops.Sort():
             schedule = _sort(builder, anchor, *operands)
-    return Solution(type(anchor).__name__.lower(), schedule, (builder.kernel(),))
+    return Solution(problem.kind, schedule, (builder.kernel(),))
 
 
 def _clamped(index: Expr, size: Dim) -> Expr:

@@ -103,6 +103,13 @@ class Problem:
         return frozenset(each for each in found if each.dtype is INDEX)
 
     @property
+    def kind(self) -> str:
+        """What reports call it, unless its kernel has a better name."""
+        if self.op.anchor is not None:
+            return type(self.op.anchor).__name__.lower()
+        return "copy" if self.op.epilogue.element.op == "load" else "elementwise"
+
+    @property
     def can_be_replayed(self) -> bool:
         """Validation follows an accelerator's tasks for every value of the dimensions."""
         return prod(greatest(dim) - least(dim) + 1 for dim in self.dims) <= MOST_SHAPES

@@ -14,7 +14,7 @@ from math import ceil, gcd
 from typing import NamedTuple
 
 from rivloom.expr import Expr, greatest, linear_in
-from rivloom.kernels.caches import transfer_cycles
+from rivloom.kernels.caches import sources_of_caches, transfer_cycles
 from rivloom.kernels.estimate import CacheTraffic, Estimate, Tiling
 from rivloom.targets.model import Memory, Target
 
@@ -108,7 +108,7 @@ def _misses(
     target: Target, operand: Operand, sizes: Sequence[_Footprint], fills: Sequence[float]
 ) -> Estimate:
     """One operand's traffic, and the time spent waiting for it, given its fills of each cache."""
-    line, sources = line_of(target), [*target.caches[1:], target.memory[target.home_of("data")]]
+    line, sources = line_of(target), sources_of_caches(target)
     unforeseen, fetched = (
         _unforeseen(target, operand, sizes),
         not _is_streamed(operand, sizes, line),

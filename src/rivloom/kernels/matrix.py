@@ -85,7 +85,7 @@ def matrix_kernel(problem: Problem, selector: Selector) -> Solution | None:
     tile = f"{schedule.down * dot.side}x{schedule.across * dot.side}"
     shape, depth = f"{dot.side}x{dot.side}x{dot.depth}", schedule.steps * dot.depth
     text = f"{tile} tile of {shape}, depth block {depth}"
-    return Solution(type(problem.op.anchor).__name__.lower(), text, (builder.kernel(),))
+    return Solution(problem.kind, text, (builder.kernel(),))
 
 
 @dataclass(frozen=True)

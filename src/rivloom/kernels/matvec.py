@@ -81,14 +81,14 @@ def matvec_kernel(problem: Problem, selector: Selector) -> Solution | None:
     matvec = _Matvec(contraction, weights, lanes, weight_of(contraction, weights, lanes))
     if not matvec.is_possible():
         return None
-    kind = type(problem.op.anchor).__name__.lower()
     if problem.weights_are_a_table and matvec.suits_a_table():
         matvec.emit_by_columns()
-        return Solution(kind, "one row, the weights as their table", (builder.kernel(),))
+        return Solution(problem.kind, "one row, the weights as their table", (builder.kernel(),))
     if (schedule := matvec.choose_schedule()) is None:
         return None
     matvec.emit_by_panels(schedule)
-    return Solution(kind, f"one row, {schedule.lanes} columns at a time", (builder.kernel(),))
+    text = f"one row, {schedule.lanes} columns at a time"
+    return Solution(problem.kind, text, (builder.kernel(),))
 
 
 def _is_one_row(contraction: Contraction) -> bool:

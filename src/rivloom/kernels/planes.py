@@ -120,7 +120,7 @@ class Band:
     def clear(self) -> None:
         """Once is enough for the padding at the ends of the lines, which is never written."""
         window = self.planes.contraction.width.window
-        if window.before or window.after:
+        if window.is_padded:
             words = self._bytes.viewed_as(self._word)
             at = new_axis("word", words.size)
             emit_nest(self.builder, Nest((at,), words[at.variable], const(0, self._word)))

@@ -50,8 +50,7 @@ def with_copied_rows(builder: KernelBuilder, contraction: Contraction) -> Contra
     """The contraction with all its positions along one axis, if its rows are to be copied."""
     caches = builder.caches(Allowance.AMPLE)
     is_pointwise = all(
-        slide.window.span == 1 and not (slide.window.before or slide.window.after)
-        for slide in contraction.slides
+        slide.window.span == 1 and not slide.window.is_padded for slide in contraction.slides
     )
     found, *others = loads_in(contraction.left)
     if not (caches and is_pointwise) or others:

@@ -85,7 +85,7 @@ def tile_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
     if not isinstance(outputs, int):
         return _open_ended_runs(slide, rows)
     repeated = -outputs % rows
-    if not (window.before or window.after) and 0 < repeated <= outputs * _MOST_REPEATED:
+    if not window.is_padded and 0 < repeated <= outputs * _MOST_REPEATED:
         tiles = -(-outputs // rows)
         return (Run(0, 0, tiles, _reads(slide, None, rows), last_output=outputs - rows),)
     middle = max(-(-outputs // rows) - 2, 0)
@@ -104,6 +104,11 @@ def tile_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
                 runs.append(Run(tile, output, same, reads))
             tile, output, count = tile + same, output + same * size, count - same
     return tuple(runs)
+
+
+def tile_count(slide: Slide, rows: int) -> int:
+    """The most tiles that cover the outputs."""
+    return sum(greatest(run.count) for run in tile_runs(slide, rows))
 
 
 def _open_ended_runs(slide: Slide, rows: int) -> tuple[Run, ...]:

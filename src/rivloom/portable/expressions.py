@@ -124,9 +124,12 @@ class Translator:
         return f"{name}({bare(argument)})"
 
 
+def pointer_type(buffer: Buffer) -> str:
+    return f"{'const ' * (not buffer.writable)}{buffer.dtype}_element *"
+
+
 def array_of(buffer: Buffer) -> str:
-    pointer = f"{'const ' * (not buffer.writable)}{buffer.dtype}_element *"
-    return f"(({pointer}){buffer.name})" if buffer.base else buffer.name
+    return f"(({pointer_type(buffer)}){buffer.name})" if buffer.base else buffer.name
 
 
 def bare(text: str) -> str:

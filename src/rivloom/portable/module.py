@@ -8,9 +8,10 @@ from functools import partial
 from importlib.resources import files
 
 from rivloom.compiled import Compiled
-from rivloom.expr import DType, Expr
+from rivloom.expr import Expr
 from rivloom.expr.dtypes import integer
 from rivloom.loops import ir
+from rivloom.portable.expressions import pointer_type
 from rivloom.portable.operators import HALVES, c_type
 from rivloom.portable.statements import Body
 
@@ -48,7 +49,7 @@ class _Writer:
     functions: dict[str, str] = field(default_factory=dict)
 
     def kernel(self, kernel: ir.Function) -> str:
-        parameters = [f"{_pointer(b.dtype, b.writable)}restrict {b}" for b in kernel.buffers]
+        parameters = [f"{pointer_type(b)}restrict {b}" for b in kernel.buffers]
         parameters += [f"ptrdiff_t {self.dims[dim]}" for dim in kernel.dims]
         parameters += [f"ptrdiff_t {each}" for each in kernel.constants]
         heading = f"KERNEL int {kernel.name}({', '.join(parameters) or 'void'})"
@@ -75,7 +76,7 @@ class _Writer:
                 lines.append(f"if (!{space.value}) {self._failure(status)}")
         spelt = {}
         for buffer, place in places.items():
-            pointer = _pointer(buffer.dtype, buffer.writable)
+            pointer = pointer_type(buffer)
             if isinstance(place.offset, Expr):
                 spelt[buffer] = f"({pointer}){_address(buffer, place)}"
             elif place.space is not ir.Space.DIMS:
@@ -121,7 +122,3 @@ def _address(buffer: ir.Buffer, place: ir.Place) -> str:
     if place.offset == 0:
         return base
     return f"(({'const ' * (not buffer.writable)}char *){base} + {place.offset})"
-
-
-def _pointer(dtype: DType, writable: bool) -> str:
-    return f"{'const ' * (not writable)}{dtype}_element *"

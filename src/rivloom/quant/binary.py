@@ -68,7 +68,7 @@ def contract(
     differing = builder.apply(replace(op, dot=dot), left, right)
     bound = prod(greatest(weights.shape[each]) for each in summed_axes(op, weights))
     terms = builder.scalar(bound, I32)
-    if isinstance(op, ops.Conv) and any(window.before or window.after for window in op.windows):
+    if isinstance(op, ops.Conv) and any(window.is_padded for window in op.windows):
         ones = builder.broadcast(builder.scalar(depth, I32), (1, 1, *condition.shape[2:]))
         terms = builder.apply(ops.Pool("add", op.windows), ones)
     return Sums(builder.elementwise(lambda n, odd: n - (odd + odd), terms, differing), bound)

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from rivloom.expr import Array, const, greatest
 from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import I32
@@ -20,7 +18,7 @@ from rivloom.graph.interpreter import tabulate
 from rivloom.graph.ir import Graph, Node, Value
 from rivloom.graph.passes.place_widenings import is_widening
 from rivloom.graph.rewrite import Rebuilder
-from rivloom.quant.integer import summed_axes
+from rivloom.quant.integer import weight_sums
 from rivloom.quant.machine import Machine
 
 
@@ -90,8 +88,7 @@ class _Rewriter(Rebuilder):
         total = dot_product(builder, op, dot, x, self[weights])
         if not zero:
             return [total]
-        shares = self._data(weights).sum(summed_axes(op, weights), np.int32, keepdims=True) * zero
-        shares = shares.swapaxes(0, 1) if isinstance(op, ops.Conv) else shares
+        shares = weight_sums(op, weights, self._data(weights)) * zero
         return [builder.elementwise(lambda a, share: a - share, total, constant(shares))]
 
     def _suits(self, op: ops.Conv | ops.MatMul, weights: Value, dot: Dot) -> bool:

@@ -68,8 +68,7 @@ def contract(
     x, weights = operands
     x_zero, weights_zero = (smallest_form(zero) for zero in zero_points)
     weights = _factor(builder, weights, weights_zero)
-    is_conv = isinstance(op, ops.Conv)
-    is_padded = isinstance(op, ops.Conv) and any(w.before or w.after for w in op.windows)
+    is_padded = isinstance(op, ops.Conv) and any(w.is_padded for w in op.windows)
     bound = 255 * weight_bound(op, weights, largest=255)
     if bias is not None:
         known = LARGEST if bias.data is None else np.abs(bias.data, dtype=np.int64).max(initial=0)
@@ -80,12 +79,11 @@ def contract(
     else:
         # Every output meets every weight, so the zero point's share can leave the inner loop.
         total = builder.apply(op, x, stand_in or weights)
-        shares: Array = weights.data.sum(summed_axes(op, weights), np.int32, keepdims=True)
         bias = builder.elementwise(
             lambda b, zero, share: b - cast(zero, I32) * share,
             bias or builder.scalar(0, I32),
             x_zero,
-            constant(shares.swapaxes(0, 1) if is_conv else shares),
+            constant(weight_sums(op, weights, weights.data)),
         )
     if bias is not None:
         total = builder.elementwise(lambda a, b: a + b, total, smallest_form(bias))
@@ -94,6 +92,12 @@ def contract(
 
 def summed_axes(op: ops.Conv | ops.MatMul, weights: Value) -> tuple[int, ...]:
     return tuple(range(1, weights.rank)) if isinstance(op, ops.Conv) else (weights.rank - 2,)
+
+
+def weight_sums(op: ops.Conv | ops.MatMul, weights: Value, data: Array) -> Array:
+    """Of the weights that each output meets, shaped to broadcast to the result."""
+    sums: Array = data.sum(summed_axes(op, weights), np.int32, keepdims=True)
+    return sums.swapaxes(0, 1) if isinstance(op, ops.Conv) else sums
 
 
 def weight_bound(op: ops.Conv | ops.MatMul, weights: Value, largest: int) -> int:

@@ -46,7 +46,7 @@ class _Rewriter(Rebuilder):
     ) -> tuple[ops.Conv, Value]:
         """With few channels, the array takes all the taps along a row at once, padding and all."""
         *others, last = op.windows
-        if last.dilation > 1 or not (last.before or last.after):
+        if last.dilation > 1 or not last.is_padded:
             return op, x
         builder, unpadded = self.builder, (0,) * (x.rank - 1)
         pad = ops.Pad((*unpadded, last.before), (*unpadded, last.after), const(zero, stored.dtype))

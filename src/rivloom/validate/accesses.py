@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from rivloom.expr import LANE, Dim, Expr, greatest, least, loads_in, minimum, walk
+from rivloom.expr import LANE, Dim, Expr, greatest, least, loads_in, minimum
 from rivloom.expr.bounds import Knowledge
 from rivloom.expr.dtypes import INDEX
 from rivloom.expr.index import terms_of
@@ -113,4 +113,4 @@ class _Checker:
 
 def _folds(block: ir.Block) -> bool:
     values = (value for statement in ir.walk_block(block) for value in ir.expressions_of(statement))
-    return any(part.op == "fold" for part in walk(*values))
+    return any(value.folds for value in values)

@@ -7,16 +7,16 @@ Elementwise work on one value is multiplied out into a polynomial in that value 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from rivloom.expr import Expr, substitute, unary, walk
 from rivloom.expr.dtypes import F32
 from rivloom.expr.math import GELU_CUBIC, GELU_SLOPE
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Value
-from rivloom.graph.rewrite import sources_of
+from rivloom.graph.rewrite import nodes_serving, sources_of
 
 _Polynomial = dict[tuple[int, int], float]
 """The coefficient for each power of the value and of the S-shaped function."""
@@ -54,7 +54,7 @@ def recover_gelu(graph: Graph) -> Graph:
 
 
 def _shortly_after_a_curve(graph: Graph) -> set[Node]:
-    """The elementwise nodes in f32 that are."""
+    """The elementwise nodes in f32 that lie few enough steps after one to end a GELU."""
     distances: dict[Value, int] = {}
     for node in graph.nodes:
         if isinstance(node.op, ops.Elementwise) and node.output.dtype is F32:
@@ -67,16 +67,11 @@ def _shortly_after_a_curve(graph: Graph) -> set[Node]:
 def _as_function_of_one(last: Node, graph: Graph) -> Iterator[tuple[Value, Expr, list[Node]]]:
     """Takes in, one by one, the elementwise nodes that serve only `last`. Whenever they read a
     single value, gives that, the formula over `_X`, and the nodes from the last to the first."""
-    parts, reads, pending = list[Node](), Counter[Value](), [last]
-    while pending and len(parts) < _MOST_PARTS:
-        parts.append(pending.pop(0))
-        del reads[parts[-1].output]
-        for value in dict.fromkeys(parts[-1].inputs):
-            reads[value] += 1
-            producer = graph.producers.get(value)
-            is_private = reads[value] == graph.uses[value]
-            if producer and is_private and isinstance(producer.op, ops.Elementwise):
-                pending.append(producer)
+    serving = nodes_serving(last, graph, lambda node: isinstance(node.op, ops.Elementwise))
+    parts, reads = list[Node](), set[Value]()
+    for node in islice(serving, _MOST_PARTS):
+        parts.append(node)
+        reads = reads - {node.output} | set(node.inputs)
         if len(reads) == 1 and (x := next(iter(reads))).dtype is F32:
             yield x, _formula(x, parts), parts
 

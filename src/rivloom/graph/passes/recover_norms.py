@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 from rivloom.expr import walk
 from rivloom.graph import ops, views
 from rivloom.graph.ir import Graph, Node, Value
 from rivloom.graph.passes.fuse import MAX_INPUTS
-from rivloom.graph.rewrite import as_body, sources_of
+from rivloom.graph.rewrite import as_body, nodes_serving, sources_of
 
 _MOST_PARTS = 20
 _NAMES = {1: "rms_norm", 2: "layer_norm"}
@@ -64,14 +65,7 @@ def _row_work_behind(last: Node, graph: Graph, positions: dict[Node, int]) -> li
         spreads = isinstance(node.op, ops.View) and node.inputs[0].shape == per_row
         return spreads and node.op == views.broadcast(per_row, whole)
 
-    parts, reads, pending = list[Node](), Counter[Value](), [last] if whole else []
-    while pending and len(parts) < _MOST_PARTS:
-        parts.append(pending.pop(0))
-        for value in dict.fromkeys(parts[-1].inputs):
-            reads[value] += 1
-            producer = graph.producers.get(value)
-            if producer and reads[value] == graph.uses[value] and is_row_work(producer):
-                pending.append(producer)
+    parts = islice(nodes_serving(last, graph, is_row_work), _MOST_PARTS) if whole else ()
     return sorted(parts, key=positions.__getitem__)
 
 

@@ -247,7 +247,7 @@ class _Reader:
         if not element.args[0].loads and None not in steps:
             if inner.stop == 1 or steps[2] == 1:
                 return False
-            is_padded = any(slide.window.before or slide.window.after for slide in form.slides)
+            is_padded = any(slide.window.is_padded for slide in form.slides)
             if steps[1] == 1 and self._engine.depthwise and not (self._is_dense or is_padded):
                 return True
         raise UnsuitedError("its input does not lie in rows")

@@ -65,25 +65,16 @@ def offloaded(problem: Problem, selector: Selector) -> Solution | str:
     emit_tiles(builder, model.plan(tiles))
     schedule = f"{tiles}{', finished by the core' * (layer.rest is not None)}"
     (name,) = selector.target.accelerator
-    return Solution(
-        _kind(problem.op, layer), schedule, (builder.kernel(),), engine=name, reason=reason
-    )
-
-
-def _kind(op: ops.Fused, layer: Layer) -> str:
-    if isinstance(op.anchor, ops.Conv) and layer.combine != "multiply":
-        return "depthwise"
-    unanchored = "copy" if op.epilogue.element.op == "load" else "elementwise"
-    return type(op.anchor).__name__.lower() if op.anchor else unanchored
+    is_depthwise = isinstance(problem.op.anchor, ops.Conv) and layer.combine != "multiply"
+    kind = "depthwise" if is_depthwise else problem.kind
+    return Solution(kind, schedule, (builder.kernel(),), engine=name, reason=reason)
 
 
 def _core_cycles(problem: Problem, layer: Layer, selector: Selector) -> float:
     """Roughly: all that matters is which side of the accelerator's figure it lies on."""
     lanes = _lanes(selector)
-    total, weight = (
-        (vector_var if lanes else var)("sum", I32),
-        (vector_var if lanes else var)("w", I16),
-    )
+    make = vector_var if lanes else var
+    total, weight = make("sum", I32), make("w", I16)
     step = selector.cost(fma(cast(var("x", I16), I32), cast(weight, I32), total), lanes)
     # Each vector of weights is loaded and widened, and narrow layers leave lanes idle.
     filled = min(max(lanes, 1), layer.columns.size)

@@ -118,9 +118,7 @@ class Plan:
     def left(self) -> Flow:
         assert self.layer.left is not None
         # An axis of one element is not in the subscript, but the padding moves along it.
-        padded = (
-            x for x in (self.layer.lines, self.layer.rows) if x.window.before or x.window.after
-        )
+        padded = (x for x in (self.layer.lines, self.layer.rows) if x.window.is_padded)
         moving = self.layer.left.element.variables | {slide.variable for slide in padded}
         return self._flow(moving, self.tiles.stays == INPUT)
 
