@@ -12,7 +12,7 @@ from rivloom.backend.idioms import Idioms
 from rivloom.backend.machine import RA, SP, MachineFunction, Operation, Register, physical
 from rivloom.isa.registers import REGISTER_NAMES
 
-STACK_ALIGNMENT = 16
+_STACK_ALIGNMENT = 16
 
 
 def _named(file: str, *prefixes: str) -> tuple[Register, ...]:
@@ -55,7 +55,7 @@ def add_frame(function: MachineFunction, idioms: Idioms, saved: Iterable[Registe
         offset = function.reserve(idioms.slot_bytes(register))
         saves += idioms.stack_access(register, offset, _SCRATCH, store=True)
         restores += idioms.stack_access(register, offset, _SCRATCH, store=False)
-    function.frame_bytes += -function.frame_bytes % STACK_ALIGNMENT
+    function.frame_bytes += -function.frame_bytes % _STACK_ALIGNMENT
     if size := function.frame_bytes:
         function.blocks[0].operations[:0] = [*idioms.add(SP, SP, -size, _SCRATCH), *saves]
         function.blocks[-1].operations += [*restores, *idioms.add(SP, SP, size, _SCRATCH)]

@@ -13,7 +13,7 @@ from rivloom.expr import Expr, walk
 
 def explain(selector: Selector, value: Expr, wanted: Goal, lanes: int) -> str:
     """Names the innermost operation of a lowered expression that cannot be selected."""
-    parts = list(walk(value))
+    parts = walk(value)
     addresses = {part.args[0] for part in parts if part.op in ("load", "store")}
     subscripts = {part for part in walk(*addresses) if part.varying}
     # A choice can often do without the mask of its condition.

@@ -14,7 +14,7 @@ from rivloom.expr.node import node
 from rivloom.isa.instruction_set import MissingInstructionError
 from rivloom.loops.ir import Buffer
 
-Pair = tuple[Expr, Expr]
+_Pair = tuple[Expr, Expr]
 """The low half and the high one, both i32."""
 
 _ZERO = const(0, I32)
@@ -52,20 +52,20 @@ def _unsigned(half: Expr) -> Expr:
     return cast(half, U32)
 
 
-def _choose(condition: Expr, chosen: Pair, other: Pair) -> Pair:
+def _choose(condition: Expr, chosen: _Pair, other: _Pair) -> _Pair:
     return select(condition, chosen[0], other[0]), select(condition, chosen[1], other[1])
 
 
-def _less(a: Pair, b: Pair, signed: bool) -> Expr:
+def _less(a: _Pair, b: _Pair, signed: bool) -> Expr:
     high = a[1] < b[1] if signed else _unsigned(a[1]) < _unsigned(b[1])
     return high | equal(a[1], b[1]) & (_unsigned(a[0]) < _unsigned(b[0]))
 
 
-def _subtract(a: Pair, b: Pair) -> Pair:
+def _subtract(a: _Pair, b: _Pair) -> _Pair:
     return a[0] - b[0], a[1] - b[1] - cast(_unsigned(a[0]) < _unsigned(b[0]), I32)
 
 
-def _wide_result(value: Expr, args: list[tuple[Expr, ...]]) -> Pair:
+def _wide_result(value: Expr, args: list[tuple[Expr, ...]]) -> _Pair:
     op, signed = value.op, value.dtype.is_signed
     if op == "const":
         return const(value.value, I32), const(value.value >> 32, I32)
@@ -102,7 +102,7 @@ def _wide_result(value: Expr, args: list[tuple[Expr, ...]]) -> Pair:
     raise MissingInstructionError(f"the target has no instruction for {op} of {value.dtype}")
 
 
-def _shifted(op: str, a: Pair, amount: Expr, signed: bool) -> Pair:
+def _shifted(op: str, a: _Pair, amount: Expr, signed: bool) -> _Pair:
     """Each half's shift takes its amount modulo 32. The bits that cross move in two steps, since
     a single shift by 32 would do nothing."""
 
@@ -120,7 +120,7 @@ def _shifted(op: str, a: Pair, amount: Expr, signed: bool) -> Pair:
     return _choose(within, (low, high), (high, a[1] >> 31 if signed else _ZERO))
 
 
-def _from_float(op: str, number: Expr, signed: bool) -> Pair:
+def _from_float(op: str, number: Expr, signed: bool) -> _Pair:
     number = cast(number, F64 if number.dtype is F64 else F32)
     magnitude = unary("abs", number)
     high = cast(magnitude * 2.0**-32, U32)
@@ -135,7 +135,7 @@ def _from_float(op: str, number: Expr, signed: bool) -> Pair:
     return _choose(number < 0, negative if signed else least, positive)
 
 
-def _narrow_result(value: Expr, args: list[Pair]) -> Expr:
+def _narrow_result(value: Expr, args: list[_Pair]) -> Expr:
     op, a, b, signed = value.op, args[0], args[-1], value.args[0].dtype.is_signed
     if op in ("eq", "ne"):
         same = equal(a[0], b[0]) & equal(a[1], b[1])
@@ -151,7 +151,7 @@ def _narrow_result(value: Expr, args: list[Pair]) -> Expr:
     )
 
 
-def _to_float(a: Pair, signed: bool, dtype: DType) -> Expr:
+def _to_float(a: _Pair, signed: bool, dtype: DType) -> Expr:
     """With one rounding. For f32, the bits that are shifted out leave their trace in the lowest."""
     if dtype is F64:
         high = cast(a[1] if signed else _unsigned(a[1]), F64)

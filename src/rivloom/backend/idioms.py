@@ -20,7 +20,7 @@ from rivloom.isa.assembler import immediate_steps
 from rivloom.isa.registers import VType
 from rivloom.targets import Target
 
-STACK = "stack"
+_STACK = "stack"
 """The buffer of every spill."""
 
 
@@ -104,5 +104,5 @@ class Idioms:
             size = "d" if self.slot_bytes(register) == 8 else "w"
             mnemonic = ("f" if register.file == "f" else "") + ("s" if store else "l") + size
             access = self.op(mnemonic, register, base, offset)
-        access.buffer = STACK
+        access.buffer = _STACK
         return [*setup, access]

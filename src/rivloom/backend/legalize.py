@@ -15,7 +15,7 @@ from rivloom.isa.instruction_set import InstructionSet
 from rivloom.loops import ir
 from rivloom.loops.builder import LoopBuilder
 
-Translation = Callable[[LoopBuilder, Expr], tuple[Expr, ...]]
+_Translation = Callable[[LoopBuilder, Expr], tuple[Expr, ...]]
 """Gives the values that stand for an expression, after emitting whatever they need."""
 
 
@@ -30,7 +30,7 @@ def legalized(function: ir.Function, isa: InstructionSet) -> ir.Function:
 def _translated(
     function: ir.Function,
     prefix: str,
-    translate: Translation,
+    translate: _Translation,
     retype: Callable[[ir.Buffer], ir.Buffer],
 ) -> ir.Function:
     builder = LoopBuilder(prefix)
@@ -38,7 +38,7 @@ def _translated(
     return replace(function, buffers=tuple(map(retype, function.buffers)), body=builder.finish())
 
 
-def _rewrite(builder: LoopBuilder, block: ir.Block, translate: Translation) -> None:
+def _rewrite(builder: LoopBuilder, block: ir.Block, translate: _Translation) -> None:
     def inner(body: ir.Block) -> ir.Block:
         with builder.block() as statements:
             _rewrite(builder, body, translate)

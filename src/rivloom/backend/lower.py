@@ -24,7 +24,7 @@ from rivloom.loops import ir
 from rivloom.loops.tasks import Command
 
 
-def can_fail(function: ir.Function) -> bool:
+def _can_fail(function: ir.Function) -> bool:
     """Whether the function returns a status."""
     return any(isinstance(statement, ir.Fail) for statement in ir.walk_block(function.body))
 
@@ -43,7 +43,7 @@ def lower_kernel(function: ir.Function, selector: Selector) -> MachineFunction:
     for variable, register in zip(parameters, abi.ARGUMENTS, strict=False):
         lowering.receive(variable, register)
     lowering.block(function.body)
-    return lowering.finish(returns_status=can_fail(function))
+    return lowering.finish(returns_status=_can_fail(function))
 
 
 class Lowering:
@@ -73,10 +73,9 @@ class Lowering:
         self._labels += 1
         return f".L{self._name}.{self._labels}.{stem}"
 
-    def _start_block(self, label: str) -> Block:
+    def _start_block(self, label: str) -> None:
         self._blocks.append(Block(label, sum(scope.is_loop for scope in self.emitter.scopes)))
         self.emitter.scopes[-1].block = self._blocks[-1]
-        return self._blocks[-1]
 
     @contextmanager
     def _scope(
@@ -269,7 +268,7 @@ class Lowering:
         )
         emitter.forget()
         self._start_block(self._label("returned"))
-        if can_fail(call.function):
+        if _can_fail(call.function):
             status = self.addressing.named(abi.RESULT, MUTABLE)
             emitter.branch(binary("ne", status, 0), self._exit.label)
             self._start_block(self._label("passed"))

@@ -15,7 +15,7 @@ from rivloom.expr.node import node
 from rivloom.isa.instruction_set import MissingInstructionError
 from rivloom.loops.ir import Buffer
 
-_SIGN, _INFINITY, _NAN, _HIDDEN = -(1 << 31), 0x7F800000, 0x7FC00000, 1 << 23
+_SIGN, _INFINITY, _NAN = -(1 << 31), 0x7F800000, 0x7FC00000
 _SPARE = 7
 """Bits below the last place. A normal significand then has its top at bit 30."""
 

@@ -45,7 +45,7 @@ _LINEAR: dict[str, Callable[[int], tuple[int, int]]] = {
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 
 
-def unify(*operands: Operand) -> list[Expr]:
+def _unify(*operands: Operand) -> list[Expr]:
     """The operands as expressions of one type: Python numbers take the type of the others."""
     dtype, *others = [item.dtype for item in operands if isinstance(item, Expr)] or [INDEX]
     for other in others:
@@ -60,7 +60,7 @@ def binary(op: str, left: Operand, right: Operand) -> Expr:
     if isinstance(left, Expr) and isinstance(right, Expr) and left.dtype is right.dtype:
         a, b = left, right
     else:
-        a, b = unify(left, right)
+        a, b = _unify(left, right)
     if a.dtype is INDEX and (simplified := _index_binary(op, a, b)) is not None:
         return simplified
     if op in ("floordiv", "mod"):
@@ -143,13 +143,13 @@ def equal(left: Operand, right: Operand) -> Expr:
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Expr:
     """`left * right + addend`; for floats, with a single rounding."""
-    a, b, c = unify(left, right, addend)
+    a, b, c = _unify(left, right, addend)
     return node("fma", a.dtype, (a, b, c)) if a.dtype.is_float else a * b + c
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     """One of two values. Both are evaluated, so both must be safe to evaluate."""
-    a, b = unify(if_true, if_false)
+    a, b = _unify(if_true, if_false)
     if condition.dtype is not BOOL:
         raise MalformedError(f"a condition must be a bool, not {condition.dtype}")
     if condition is TRUE or a is b:
@@ -227,7 +227,7 @@ def transform(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 def substitute(root: Expr, values: Mapping[Expr, Expr | int]) -> Expr:
     """Replace variables, all at once."""
     results = {
-        old: new if isinstance(new, Expr) and new.dtype is old.dtype else unify(old, new)[1]
+        old: new if isinstance(new, Expr) and new.dtype is old.dtype else _unify(old, new)[1]
         for old, new in values.items()
         if old in root.variables
     }

@@ -89,7 +89,7 @@ def evaluate(
     root: Expr, variables: Mapping[Expr, Array | int], sources: Sequence[Array] = ()
 ) -> Array:
     """The value of `root`, broadcast over its variables. A load reads `sources` by position."""
-    order = list(walk(root))
+    order = walk(root)
     uses = Counter(arg for current in order for arg in current.args)
     results: dict[Expr, Array] = {}
     with np.errstate(all="ignore"):

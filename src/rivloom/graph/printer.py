@@ -23,7 +23,7 @@ def format_node(node: Node) -> str:
     return "\n".join(printer.node(node, inputs))
 
 
-def format_op(op: Op) -> str:
+def _format_op(op: Op) -> str:
     attributes = ((f.name, getattr(op, f.name)) for f in fields(op) if f.repr)  # type: ignore[arg-type]
     hidden = (
         "shape",
@@ -60,14 +60,14 @@ class _Printer:
     def node(self, node: Node, inputs: Sequence[str]) -> Iterator[str]:
         outputs = ", ".join(map(self.define, node.outputs))
         comment = f"  # {json.dumps(node.sources)[1:-1]}" if node.sources else ""
-        head = "fused" if isinstance(node.op, ops.Fused) else format_op(node.op)
+        head = "fused" if isinstance(node.op, ops.Fused) else _format_op(node.op)
         yield f"{outputs} = {head}({', '.join(inputs)}){comment}"
         yield from (f"    {line}" for line in self.details(node.op))
 
     def details(self, op: Op) -> Iterator[str]:
         if isinstance(op, ops.Fused):
             if op.anchor is not None:
-                yield f"result = {format_op(op.anchor)}({', '.join(map(repr, op.operands))})"
+                yield f"result = {_format_op(op.anchor)}({', '.join(map(repr, op.operands))})"
             if isinstance(op.anchor, ops.Composite):
                 yield from (f"    {line}" for line in self.graph(op.anchor.body))
             yield f"out = {op.epilogue.element}"

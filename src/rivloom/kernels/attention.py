@@ -46,7 +46,7 @@ _CACHE_SHARE = 1 / 3
 _FEWEST_ROWS = 24
 """Each block of queries reads all the keys and values, so it should not be too small."""
 
-Reader = Callable[[Expr], Expr]
+_Reader = Callable[[Expr], Expr]
 
 
 def attention_kernel(problem: Problem, selector: Selector) -> Solution | None:
@@ -101,7 +101,7 @@ def _scores(builder: KernelBuilder, value: Value, most_rows: int, rows: Dim) -> 
     return Formula((rows, keys), buffer[row * pitch + key])
 
 
-def _operand_reader(operand: Formula) -> Reader:
+def _operand_reader(operand: Formula) -> _Reader:
     return lambda found: operand.at(found.args)
 
 
@@ -124,12 +124,12 @@ class _Window:
         index = *unflatten(self.matrix, formula.shape[:-2]), first + row, column
         return Formula(shape, formula.at(index))
 
-    def reader_of(self, part: Formula) -> Reader:
+    def reader_of(self, part: Formula) -> _Reader:
         """Turns a load from a whole tensor into one from this part of it."""
         return lambda found: part.at((found.args[-2] - self.first, found.args[-1]))
 
 
-def _in_window(node: Node, window: _Window, readers: Mapping[Value, Reader]) -> Fused:
+def _in_window(node: Node, window: _Window, readers: Mapping[Value, _Reader]) -> Fused:
     """The node's work on two axes, reading the kernel's inputs and the scores."""
     op = node.op
     assert isinstance(op, Fused)

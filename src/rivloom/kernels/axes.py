@@ -137,14 +137,8 @@ def _join_axes(nest: Nest) -> Nest:
             if outer.start != 0 or inner.start != 0 or least(inner.stop) < 1:
                 continue
             both = new_axis(f"{outer.variable}{inner.variable}", outer.stop * inner.stop)
-            parts = divmod_of(both.variable, inner.stop)
-            joined = nest.substituted(
-                dict(zip((outer.variable, inner.variable), parts, strict=True))
-            )
+            high, low = both.variable // inner.stop, both.variable % inner.stop
+            joined = nest.substituted({outer.variable: high, inner.variable: low})
             if _divisions(joined) <= _divisions(nest):
                 nest = replace(joined, **{field: (*axes[: at - 1], both, *axes[at + 1 :])})  # type: ignore[arg-type]
     return nest
-
-
-def divmod_of(index: Expr, size: Dim) -> tuple[Expr, Expr]:
-    return index // size, index % size

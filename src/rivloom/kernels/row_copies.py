@@ -42,7 +42,7 @@ _FEW_ROWS, _COLUMNS_FOR_FEW = range(8, 33), 256
 they come back for every panel, and sooner as one run of memory."""
 
 
-class Copying(NamedTuple):
+class _Copying(NamedTuple):
     rows: int
 
 
@@ -71,11 +71,11 @@ def with_copied_rows(builder: KernelBuilder, contraction: Contraction) -> Contra
 
     size *= builder.repeats * prod(greatest(group.stop) for group in joined.groups)
 
-    def estimate(copying: Copying) -> Estimate:
+    def estimate(copying: _Copying) -> Estimate:
         """The product's own estimate has the misses."""
         return Estimate(copying.rows * size / caches[:2][-1].bandwidth)
 
-    menu = Menu("copy", Copying(int(pays)), lambda: map(Copying, (0, 1)), estimate, branches=True)
+    menu = Menu("copy", _Copying(int(pays)), lambda: map(_Copying, (0, 1)), estimate, branches=True)
     return joined if builder.decide(menu).rows else None
 
 

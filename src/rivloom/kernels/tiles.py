@@ -37,7 +37,7 @@ from rivloom.kernels.sliding import Slide, valid_taps
 
 MAX_RUNS = 8
 """Each run of tiles is a copy of the inner loop."""
-MAX_UNROLLED_TAPS = 32
+_MAX_UNROLLED_TAPS = 32
 
 _LONGEST_UNROLLED_EPILOGUE = 10
 _MOST_BORDER_OUTPUTS = 1 << 13
@@ -59,7 +59,7 @@ def is_tileable(builder: KernelBuilder, contraction: Contraction) -> bool:
     fit = all(t is total or t in (_FIT_IN_HALVES if total is I32 else _HALVES) for t in types)
     window = contraction.width.window
     at_borders = (window.before + window.after) // window.stride
-    is_small = window.size <= MAX_UNROLLED_TAPS and at_borders <= _MOST_BORDER_OUTPUTS
+    is_small = window.size <= _MAX_UNROLLED_TAPS and at_borders <= _MOST_BORDER_OUTPUTS
     return is_small and (fit or contraction.dot is not None)
 
 
@@ -71,7 +71,7 @@ def sum_type(contraction: Contraction, in_vectors: bool) -> DType:
 def factor_type(contraction: Contraction, lanes: Lanes) -> DType:
     """The type in which registers hold the operands. Vector units multiply halves into words."""
     left, right = contraction.left, contraction.right
-    if right is None or takes_bits(contraction):
+    if right is None or _takes_bits(contraction):
         return contraction.accumulator if right is None else code_type(left.dtype)
     if not lanes.in_vectors:
         return contraction.accumulator
@@ -82,7 +82,7 @@ def factor_type(contraction: Contraction, lanes: Lanes) -> DType:
     return left.dtype if widens else contraction.accumulator
 
 
-def takes_bits(contraction: Contraction) -> bool:
+def _takes_bits(contraction: Contraction) -> bool:
     """Whether the operands are words or codes, and not numbers."""
     dot = contraction.dot
     return dot is not None and (contraction.bundle > 1 or dot.left.bits == 1 or dot.left.is_float)
@@ -102,7 +102,7 @@ def as_factor(element: Expr, dtype: DType) -> Expr:
 
 
 def multiply_add(contraction: Contraction, a: Expr, b: Expr, total: Expr) -> Expr:
-    if (dot := contraction.dot) and takes_bits(contraction):
+    if (dot := contraction.dot) and _takes_bits(contraction):
         is_whole = contraction.bundle == dot.depth and not dot.side
         return dot.add_words(total, a, b) if is_whole else dot.add_product(total, a, b)
     return fma(cast(a, total.dtype), cast(b, total.dtype), total)

@@ -47,7 +47,7 @@ class WinogradSchedule:
         return f"Winograd {size}x{size}, {self.line_block * self.tiles} tiles at a time"
 
 
-class Algorithm(NamedTuple):
+class _Algorithm(NamedTuple):
     outputs: int = 0
     """Along the side of a tile, or 0 for the direct method."""
     line_block: int = 0
@@ -71,15 +71,15 @@ def choose_winograd_schedule(contraction: Contraction, lanes: Lanes) -> Winograd
     candidates = (each for each in cycles if form in (None, each.form.outputs))
     # Among equals, larger blocks make taller products.
     best = min(candidates, key=lambda each: (round(cycles[each]), -each.line_block), default=None)
-    offered = {Algorithm(each.form.outputs, each.line_block): each for each in cycles}
+    offered = {_Algorithm(each.form.outputs, each.line_block): each for each in cycles}
     is_better = best is not None and (form or cycles[best] < _WORTHWHILE * direct)
-    default = Algorithm(best.form.outputs, best.line_block) if best and is_better else Algorithm()
+    default = _Algorithm(best.form.outputs, best.line_block) if best and is_better else _Algorithm()
 
-    def options() -> Iterator[Algorithm]:
-        yield Algorithm()
+    def options() -> Iterator[_Algorithm]:
+        yield _Algorithm()
         yield from (a for a, s in offered.items() if s.line_block in _even_blocks(s.lines))
 
-    def estimate(algorithm: Algorithm) -> Estimate:
+    def estimate(algorithm: _Algorithm) -> Estimate:
         """The products have a menu of their own."""
         if (schedule := offered.get(algorithm)) is None:
             return Estimate()

@@ -30,7 +30,7 @@ class Translator:
     def translate(self, *roots: Expr) -> tuple[list[str], list[str]]:
         """Declarations to come first, and the text of each root."""
         roots = tuple(expand_functions(expand_dots(root)) for root in roots)
-        order = list(walk(*roots))
+        order = walk(*roots)
         uses = Counter(arg for found in order for arg in found.args) + Counter(roots)
         lines, texts, depths = [], dict[Expr, str](), dict[Expr, int]()
         for found in order:

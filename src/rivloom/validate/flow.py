@@ -10,7 +10,7 @@ from rivloom.isa.registers import REGISTER_NUMBERS
 from rivloom.isa.syntax import format_instruction
 from rivloom.validate.rules import Rule, ValidationError
 
-RA = REGISTER_NUMBERS["ra"][1]
+_RA = REGISTER_NUMBERS["ra"][1]
 
 
 class Step(NamedTuple):
@@ -52,9 +52,9 @@ def step_at(
     elif before and before.instruction.mnemonic == "auipc" and before.values[0] == values[1] != 0:
         destination = offset - 4 + upper_immediate(before.values[1]) + values[2]
     else:
-        return Step(instruction, values, ()) if values == (0, RA, 0) else None
+        return Step(instruction, values, ()) if values == (0, _RA, 0) else None
     if instruction.is_branch:
         return Step(instruction, values, (destination, following))
     if values[0] == 0:
         return Step(instruction, values, (destination,))
-    return Step(instruction, values, (following,), destination) if values[0] == RA else None
+    return Step(instruction, values, (following,), destination) if values[0] == _RA else None

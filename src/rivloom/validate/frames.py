@@ -13,9 +13,9 @@ from rivloom.isa.syntax import FILES
 from rivloom.validate.flow import Routine, Step, upper_immediate
 from rivloom.validate.rules import Rule
 
-Name = tuple[str, int]
+_Name = tuple[str, int]
 """A register by file and number, or a stack slot by its distance from the first `sp`."""
-Held = dict[Name, tuple[Name, int]]
+_Held = dict[_Name, tuple[_Name, int]]
 """Those that are known to hold what some register held on entry, plus a constant."""
 
 _ZERO, _RA, _SP = (REGISTER_NUMBERS[name] for name in ("zero", "ra", "sp"))
@@ -29,7 +29,7 @@ class _Effect:
     """What a call of a function does to its caller."""
 
     depth: int
-    preserved: set[Name]
+    preserved: set[_Name]
 
 
 def validate_frames(
@@ -70,8 +70,8 @@ class _Frames:
             for successor in step.successors
             if successor != offset + step.instruction.size
         }
-        first: Held = {each: (each, 0) for each in (_ZERO, _RA, _SP, *effect.preserved)}
-        arriving: dict[int, Held] = {}
+        first: _Held = {each: (each, 0) for each in (_ZERO, _RA, _SP, *effect.preserved)}
+        arriving: dict[int, _Held] = {}
         pending = [(routine.start, first)]
         while pending:
             offset, held = pending.pop()
@@ -88,7 +88,7 @@ class _Frames:
                 pending.append((successor, dict(held) if taken else held))
         return effect
 
-    def _advance(self, step: Step, held: Held, effect: _Effect) -> str | None:
+    def _advance(self, step: Step, held: _Held, effect: _Effect) -> str | None:
         """Updates `held` and `effect`, and says what is wrong, if anything."""
         if (sp := held.get(_SP)) is None:
             return "sp depends on the way here"
@@ -132,7 +132,7 @@ class _Frames:
         letter = step.instruction.mnemonic.removeprefix("f")[1]
         return base + step.values[-1], _SCALAR_BYTES[letter]
 
-    def _use_slot(self, step: Step, held: Held, first: int, size: int) -> tuple[Name, int] | None:
+    def _use_slot(self, step: Step, held: _Held, first: int, size: int) -> tuple[_Name, int] | None:
         """Gives what a load fetches."""
         file = FILES[step.instruction.operands[0].kind]
         is_whole = size == self._register_bytes[file]
@@ -159,7 +159,7 @@ def _address_operand(instruction: Instruction) -> int | None:
     return 1 if accesses and instruction.operands[1].kind is Kind.X else None
 
 
-def _arithmetic(step: Step, held: Held) -> tuple[Name, int] | None:
+def _arithmetic(step: Step, held: _Held) -> tuple[_Name, int] | None:
     """The result of one of the instructions that frame addresses are made with."""
     mnemonic, values = step.instruction.mnemonic, step.values
     if mnemonic == "lui":

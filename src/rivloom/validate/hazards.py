@@ -29,7 +29,7 @@ class Agent(NamedTuple):
 
 
 CORE = Agent(Queue.HOST)
-Clock = dict[Agent, int]
+_Clock = dict[Agent, int]
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Order:
 
     def __init__(self, where: str) -> None:
         self._where = where
-        self._clocks: dict[Agent, Clock] = defaultdict(dict)
-        self._events: dict[tuple[int, int], deque[Clock]] = defaultdict(deque)
+        self._clocks: dict[Agent, _Clock] = defaultdict(dict)
+        self._events: dict[tuple[int, int], deque[_Clock]] = defaultdict(deque)
         self._pending: dict[ir.Buffer, dict[tuple[Agent, bool], list[_Access]]] = defaultdict(dict)
 
     def issue(self, queue: Queue, unit: int) -> Agent:
@@ -80,7 +80,7 @@ class Order:
         self._learn(agent := Agent(queue, unit), self._clocks[CORE])
         return agent
 
-    def _learn(self, agent: Agent, other: Clock) -> None:
+    def _learn(self, agent: Agent, other: _Clock) -> None:
         clock = self._clocks[agent]
         clock.update((each, n) for each, n in other.items() if n > clock.get(each, 0))
 

@@ -104,9 +104,9 @@ def _argument_problem(
     return None
 
 
-Span = tuple[int, int, str]
+_Span = tuple[int, int, str]
 """A buffer's start, end and name."""
-Intact = list[Span]
+_Intact = list[_Span]
 """The buffers whose content is in memory, in order of address."""
 
 _PORT_DISTANCE = 1 << 64
@@ -118,8 +118,8 @@ class _Replay:
 
     def __init__(self, module: ir.Module) -> None:
         self._module = module
-        self._spans: dict[ir.Buffer, Span] = {}
-        self._overwritten: dict[Span, str] = {}
+        self._spans: dict[ir.Buffer, _Span] = {}
+        self._overwritten: dict[_Span, str] = {}
         extents = _extents(module)
         for buffer, place in module.places.items():
             if place.space is ir.Space.OUTPUT or place.space in _ON_CHIP:
@@ -133,7 +133,7 @@ class _Replay:
         intact, places = self.block(self._module.entry.body, []), self._module.places
         self._read((b for b in places if places[b].space is ir.Space.OUTPUT), intact, ENTRY)
 
-    def block(self, block: ir.Block, intact: Intact) -> Intact:
+    def block(self, block: ir.Block, intact: _Intact) -> _Intact:
         intact = list(intact)
         for statement in block:
             if isinstance(statement, ir.Call):
@@ -149,7 +149,7 @@ class _Replay:
                 self._read(ir.buffers_of(statement), intact, ENTRY)
         return intact
 
-    def _call(self, call: ir.Call, intact: Intact) -> None:
+    def _call(self, call: ir.Call, intact: _Intact) -> None:
         """Writes come first, and everything must outlast them: a kernel works on all at once."""
         self._read(call.keeps, intact, call.layer)
         for actual, formal in zip(call.buffers, call.function.buffers, strict=True):
@@ -163,7 +163,7 @@ class _Replay:
                 intact[first:last] = [span]
         self._read(call.buffers, intact, call.layer)
 
-    def _read(self, buffers: Iterable[ir.Buffer], intact: Intact, where: str) -> None:
+    def _read(self, buffers: Iterable[ir.Buffer], intact: _Intact, where: str) -> None:
         for buffer in buffers:
             span = self._spans.get(buffer)
             if span is None or intact[bisect_left(intact, span) :][:1] == [span]:

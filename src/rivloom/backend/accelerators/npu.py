@@ -12,7 +12,7 @@ from rivloom.loops import ir, tasks
 from rivloom.loops.tasks import Command, Queue, Task, Tile
 from rivloom.targets.accelerator import Accelerator
 
-Registers = dict[str, Dim]
+_Registers = dict[str, Dim]
 
 
 class NpuCommands(Commands):
@@ -57,8 +57,8 @@ class NpuCommands(Commands):
         else:
             self.builder.emit(Command(mnemonic, (int(statement.queue), statement.event.number)))
 
-    def _registers(self, task: Task) -> Registers:
-        registers: Registers = dict(
+    def _registers(self, task: Task) -> _Registers:
+        registers: _Registers = dict(
             zip(("lines", "rows", "columns"), task.result.shape, strict=True)
         )
         tiles = {"to": task.result, "a": task.source, "b": task.other, "c": task.parameters}
@@ -82,7 +82,7 @@ def _size(tile: Tile) -> int:
     return tile.dtype.bits // 8
 
 
-def _settings(task: Task) -> Registers:
+def _settings(task: Task) -> _Registers:
     action, other = task.action, task.other
     mode = Mode.A_SIGNED * task.source.dtype.is_signed
     mode += Mode.B_SIGNED * bool(other and other.dtype.is_signed)
@@ -90,7 +90,7 @@ def _settings(task: Task) -> Registers:
         return _finishing(task, action, mode)
     assert isinstance(action, tasks.Multiply | tasks.Combine)
     mode += Mode.TRANSPOSED * action.is_transposed
-    registers: Registers = {"a.zero": action.zeros[0], "b.zero": action.zeros[1]}
+    registers: _Registers = {"a.zero": action.zeros[0], "b.zero": action.zeros[1]}
     for axis, window in zip(("line", "row"), action.windows, strict=True):
         names = (f"{name}.{axis}" for name in ("taps", "stride", "dilation"))
         registers.update(zip(names, window, strict=True))
@@ -104,10 +104,10 @@ def _settings(task: Task) -> Registers:
     return registers | {"mode": adding + mode, "depth": depth, "group": action.group}
 
 
-def _finishing(task: Task, action: tasks.Finish, mode: int) -> Registers:
+def _finishing(task: Task, action: tasks.Finish, mode: int) -> _Registers:
     mode += Mode.ROUNDING * action.scaling + Mode.WIDE * (action.dtype.bits == 32)
     mode += Mode.A_FLOAT * task.source.dtype.is_float
-    registers: Registers = {
+    registers: _Registers = {
         "to.zero": action.zero,
         "low": action.limits[0],
         "high": action.limits[1],

@@ -32,7 +32,7 @@ from rivloom.kernels.offload.windows import UnsuitedError, step_of
 _CALL_CYCLES, _UNKNOWN_CYCLES = 30, 100
 
 
-class Placement(NamedTuple):
+class _Placement(NamedTuple):
     accelerator: int
 
 
@@ -54,8 +54,8 @@ def offloaded(problem: Problem, selector: Selector) -> Solution | str:
     there, here = model.estimate(tiles).cycles, _core_cycles(problem, layer, selector)
     reason = f"estimated at {there:,.0f} cycles on the accelerator, and {here:,.0f} on the core"
     default, both = (
-        Placement(int(there < here or engine.use == "always")),
-        (Placement(0), Placement(1)),
+        _Placement(int(there < here or engine.use == "always")),
+        (_Placement(0), _Placement(1)),
     )
     placement = builder.decide(Menu("place", default, lambda: both, lambda _: Estimate(), True))
     reason = reason if placement == default else f"tuned, although {reason}"

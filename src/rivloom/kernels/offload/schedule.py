@@ -61,10 +61,10 @@ class Model:
         """Single buffers compete only where double ones would need parts of squares, or not fit."""
         is_crowded = self._depths[0] < min(self.engine.array, self.layer.depth.size)
         buffers = (1,) if self.engine.use == "plain" else (1, 2, 3) if is_crowded else (2, 3)
-        candidates = [*self.candidates(buffers)] or self.candidates((1,))
-        return min(candidates, key=self.merit, default=None)
+        candidates = [*self._candidates(buffers)] or self._candidates((1,))
+        return min(candidates, key=self._merit, default=None)
 
-    def candidates(self, buffers: tuple[int, ...]) -> Iterator[Tiles]:
+    def _candidates(self, buffers: tuple[int, ...]) -> Iterator[Tiles]:
         """For the default: the result tiles that fill a fair share of the accumulator."""
         shapes = [
             each
@@ -136,7 +136,7 @@ class Model:
             and plan.scratchpad_bytes <= room
         )
 
-    def merit(self, tiles: Tiles) -> float:
+    def _merit(self, tiles: Tiles) -> float:
         """The lower the better."""
         plan = self.plan(tiles)
         taken = plan.scratchpad_bytes * self.engine.units / self.engine.scratchpad
