@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rivloom.backend import abi
 from rivloom.backend.allocate import allocate_registers
@@ -20,6 +21,7 @@ from rivloom.isa.assembler import Assembly, link
 from rivloom.isa.instruction_set import MissingInstructionError
 from rivloom.loops import ir
 from rivloom.progress import task
+from rivloom.targets import Target
 
 Observer = Callable[[str, MachineFunction], None]
 """Sees each function after the stage that it is told."""
@@ -31,6 +33,22 @@ class Code:
     stack_bytes: int
 
 
+def _finished(
+    function: MachineFunction, target: Target, idioms: Idioms, observe: Observer
+) -> MachineFunction:
+    verify_machine_function(function)
+    observe("selected", function)
+    gather_address_steps(function, target)
+    # Spills of one file need registers of the next, and those of vectors may need a vsetvli.
+    allocate_registers(function, "v", idioms)
+    place_vsetvli(function, target)
+    allocate_registers(function, "f", idioms)
+    allocate_registers(function, "x", idioms)
+    observe("allocated", function)
+    schedule_function(function, target)
+    return function
+
+
 def generate_code(
     modules: Sequence[ir.Module],
     reset: ir.Function,
@@ -39,20 +57,7 @@ def generate_code(
 ) -> Code:
     target = selector.target
     idioms = Idioms(target)
-
-    def finish(function: MachineFunction) -> MachineFunction:
-        verify_machine_function(function)
-        observe("selected", function)
-        gather_address_steps(function, target)
-        # Spills of one file need registers of the next, and those of vectors may need a vsetvli.
-        allocate_registers(function, "v", idioms)
-        place_vsetvli(function, target)
-        allocate_registers(function, "f", idioms)
-        allocate_registers(function, "x", idioms)
-        observe("allocated", function)
-        schedule_function(function, target)
-        return function
-
+    finish = partial(_finished, target=target, idioms=idioms, observe=observe)
     users = {kernel: each.layers[kernel.name] for each in modules[::-1] for kernel in each.kernels}
     kernels: dict[ir.Function, MachineFunction] = {}
     with task("Generating code", len(users)) as advance:

@@ -196,11 +196,10 @@ def _operand_problem(op: Operation) -> str | None:
 @cache
 def _kinds_for(instruction: Instruction) -> list[str | type]:
     """For each operand, its register file, or else its argument's type."""
-    return [
-        FILES[each.kind]
-        if each.kind in REGISTER_KINDS
-        else str
-        if each.kind is Kind.OFFSET
-        else int
-        for each in instruction.operands
-    ]
+    return [_kind_for(each.kind) for each in instruction.operands]
+
+
+def _kind_for(kind: Kind) -> str | type:
+    if kind in REGISTER_KINDS:
+        return FILES[kind]
+    return str if kind is Kind.OFFSET else int

@@ -33,9 +33,8 @@ class Dot:
 
     def __repr__(self) -> str:
         shape = f"{self.side}x{self.side}x{self.depth}" if self.side else self.depth
-        return f"{self.left}_{self.right}_{shape}" + f"_from_{self.first_row}" * bool(
-            self.first_row
-        )
+        skipped = f"_from_{self.first_row}" if self.first_row else ""
+        return f"{self.left}_{self.right}_{shape}{skipped}"
 
     @property
     def word(self) -> DType:

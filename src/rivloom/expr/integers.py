@@ -23,9 +23,13 @@ def _elementwise(plain: Callable[..., Any], on_arrays: Callable[..., Any]) -> Ca
 
 _SELECT = _elementwise(lambda condition, a, b: a if condition else b, np.where)
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    **{
-        name: getattr(operator, name) for name in ("floordiv", "mod", "xor", "eq", "ne", "lt", "le")
-    },
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "xor": operator.xor,
     "and": operator.and_,
     "or": operator.or_,
     "product": operator.mul,

@@ -129,8 +129,8 @@ def _run(op: Op, inputs: Sequence[Array], dims: Dims) -> Sequence[Array]:
 def _run_primitive(op: Op, inputs: Sequence[Array], dims: Dims) -> Array:
     match op:
         case ops.Elementwise():
-            types = {v.value: v for v in op.expr.variables}
-            bound = {types[f"${n}"]: compact(x) for n, x in enumerate(inputs) if f"${n}" in types}
+            named = {v.value: v for v in op.expr.variables}
+            bound = {named[f"${n}"]: compact(x) for n, x in enumerate(inputs) if f"${n}" in named}
             return _tabulate(op.shape, op.expr, dims, bound)
         case ops.View():
             return apply_view(op, inputs[0], dims)

@@ -10,6 +10,8 @@ from itertools import count
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Op, Value
 
+_SHOWN_IF_SET = ("dot", "partial_sums", "in_rows")
+
 
 def format_graph(graph: Graph, layouts: Mapping[Value, Sequence[int]] | None = None) -> str:
     """One line for each node. `layouts` adds the order in which each tensor's axes are stored."""
@@ -25,10 +27,7 @@ def format_node(node: Node) -> str:
 
 def _format_op(op: Op) -> str:
     attributes = ((f.name, getattr(op, f.name)) for f in fields(op) if f.repr)  # type: ignore[arg-type]
-    hidden = (
-        "shape",
-        *(name for name in ("dot", "partial_sums", "in_rows") if not getattr(op, name, None)),
-    )
+    hidden = {"shape", *(name for name in _SHOWN_IF_SET if not getattr(op, name, None))}
     shown = [f"{k}={v}" for k, v in attributes if not isinstance(v, Graph) and k not in hidden]
     return type(op).__name__.lower() + (f"[{', '.join(shown)}]" if shown else "")
 

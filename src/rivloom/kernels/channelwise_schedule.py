@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import ceil, inf, prod
+from math import ceil, inf
 from typing import NamedTuple
 
 from rivloom.expr import Expr, binary, greatest, loads_in, vector_var
@@ -153,29 +153,16 @@ def _default_walk(contraction: Contraction, lanes: Lanes, rows: int) -> tuple[in
     return (wide if greatest(contraction.columns.stop) * size % line else narrow), 0
 
 
-def _estimate(
-    contraction: Contraction, lanes: Lanes, s: ChannelwiseSchedule, cycles_per_line: float
-) -> Estimate:
-    target, width, place = lanes.builder.target, contraction.width, contraction.place
+def _operands(contraction: Contraction, s: ChannelwiseSchedule) -> list[Operand]:
+    """The input, the output and any weights."""
+    width, place, columns = contraction.width, contraction.place, contraction.columns
     line, left = (contraction.lines or (width,))[-1], loads_in(contraction.left)[0]
-    lines, columns = (
-        prod(greatest(e.outputs) for e in contraction.lines),
-        greatest(contraction.columns.stop),
-    )
-    outputs, panels = greatest(width.outputs), ceil(columns / s.lanes)
-    moves = {"tile": outputs / s.rows, "block": panels / s.panel_block, "line": lines}
-    loops = {name: moves[name] for name in (("block", "line", "tile") if s.by_lines else moves)}
-    reach = (s.rows - 1) * width.window.stride + width.window.span
-    loops |= {"panel": s.panel_block, "tap": contraction.taps // width.window.size}
-    loops |= {"input": reach, "output": s.rows}
 
     def steps(access: Expr, along: int, down: int) -> dict[str, float]:
-        vector = step_of(access, contraction.columns.variable) * s.lanes
-        by_position = (
-            step_of(access, width.variable) * along * s.rows,
-            step_of(access, line.variable) * down,
-        )
-        return dict(zip(("tile", "line"), by_position, strict=True)) | {
+        vector = step_of(access, columns.variable) * s.lanes
+        return {
+            "tile": step_of(access, width.variable) * along * s.rows,
+            "line": step_of(access, line.variable) * down,
             "panel": vector,
             "block": vector * s.panel_block,
         }
@@ -183,26 +170,37 @@ def _estimate(
     inputs = steps(left, width.window.stride, line.window.stride)
     inputs |= {"input": step_of(left, width.variable), "tap": step_of(left, line.variable)}
     results = steps(place, 1, 1) | {"output": step_of(place, width.variable)}
-    size, out = (min(s.lanes, columns) * each.dtype.bits // 8 for each in (left, place))
+    lanes = min(s.lanes, greatest(columns.stop))
+    size, out = (lanes * each.dtype.bits // 8 for each in (left, place))
     operands = [
         Operand(size, inputs, is_warm=True, is_prefetched=bool(s.prefetch)),
         Operand(out, results, reads=False, writes=True),
     ]
     if contraction.right is not None:
         panel = size * contraction.taps
-        operands.append(
-            Operand(panel, {"tile": 0, "line": 0, "panel": panel, "block": panel * s.panel_block})
-        )
-    vectors = (
-        loops["tap"] * (reach + width.window.size * (len(operands) - 2))
-        + s.rows
-        + reach * s.prefetch
-    )
-    accesses = lines * panels * loops["tile"] * vectors * ceil(size / line_of(target))
+        weights = {"tile": 0, "line": 0, "panel": panel, "block": panel * s.panel_block}
+        operands.append(Operand(panel, weights))
+    return operands
+
+
+def _estimate(
+    contraction: Contraction, lanes: Lanes, s: ChannelwiseSchedule, cycles_per_line: float
+) -> Estimate:
+    target, window = lanes.builder.target, contraction.width.window
+    lines, columns = contraction.line_count, greatest(contraction.columns.stop)
+    outputs, panels = greatest(contraction.width.outputs), ceil(columns / s.lanes)
+    moves = {"tile": outputs / s.rows, "block": panels / s.panel_block, "line": lines}
+    loops = {name: moves[name] for name in (("block", "line", "tile") if s.by_lines else moves)}
+    reach = (s.rows - 1) * window.stride + window.span
+    loops |= {"panel": s.panel_block, "tap": contraction.taps // window.size}
+    loops |= {"input": reach, "output": s.rows}
+    operands, weights = _operands(contraction, s), 0 if contraction.right is None else window.size
+    vectors = loops["tap"] * (reach + weights) + s.rows + reach * s.prefetch
+    accesses = lines * panels * loops["tile"] * vectors * ceil(operands[0].size / line_of(target))
     tiling = Tiling(
         (lines * outputs, columns, contraction.taps),
         (outputs if s.by_lines else s.rows, s.panel_block * s.lanes, contraction.taps),
-        (s.rows, s.lanes, width.window.size),
+        (s.rows, s.lanes, window.size),
         s.by_lines,
         s.prefetch,
     )

@@ -32,9 +32,7 @@ def footprint_of(buffer: ir.Buffer, loop: ir.For | ir.Strips, lanes: int) -> Foo
         if found.value != buffer or (linear := linear_in(index, variable)) is None:
             return None
         step, (outer, *span) = as_dim(linear[0]), inside.span(linear[1])
-        is_whole = not is_strips or substitute(index, {variable: variable - LANE}) is substitute(
-            index, {LANE: 0}
-        )
+        is_whole = not is_strips or _lanes_are_iterations(index, variable)
         if not isinstance(step, int) or step < 0 or not is_whole:
             return None
         movements.add((outer, step))
@@ -43,6 +41,11 @@ def footprint_of(buffer: ir.Buffer, loop: ir.For | ir.Strips, lanes: int) -> Foo
         return None
     ((outer, step),) = movements
     return Footprint(outer + min(ends), step, max(ends) - min(ends) + 1, reads)
+
+
+def _lanes_are_iterations(index: Expr, strip: Expr) -> bool:
+    """Whether the lane moves the index just as the strip's position does."""
+    return substitute(index, {strip: strip - LANE}) is substitute(index, {LANE: 0})
 
 
 def trips_of(loop: ir.For | ir.Strips) -> Expr | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from math import ceil, prod
 
 from rivloom.expr import Expr, greatest, loads_in
@@ -148,7 +149,8 @@ class Walk:
             if contraction.width.variable in found.variables:
                 operands.append(Operand(size, steps, is_prefetched=ahead))
         if loops["block"] > 1:
-            size, resting = s.lanes * contraction.accumulator.bits // 8, list(loops)[:6]
+            size = s.lanes * contraction.accumulator.bits // 8
+            resting = list(takewhile(lambda name: name != "panel", loops))
             steps = packed_steps(size, loops, ("row", "tile", "line", "panel"), resting)
             operands.append(Operand(size, steps, writes=True, is_warm=True, is_prefetched=ahead))
         return operands

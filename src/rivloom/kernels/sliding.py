@@ -127,12 +127,10 @@ def _open_ended_runs(slide: Slide, rows: int) -> tuple[Run, ...]:
 
 
 def _reads(slide: Slide, first_output: int | None, rows: int) -> tuple[tuple[int | None, ...], ...]:
-    window = slide.window
+    window, inputs = slide.window, range(least(slide.inputs))
 
     def read(row: int, tap: int) -> int | None:
-        inside = first_output is None or window.position(first_output + row, tap) in range(
-            least(slide.inputs)
-        )
+        inside = first_output is None or window.position(first_output + row, tap) in inputs
         return row * window.stride + tap * window.dilation if inside else None
 
     return tuple(tuple(read(row, tap) for tap in range(window.size)) for row in range(rows))

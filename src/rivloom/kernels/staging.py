@@ -190,7 +190,8 @@ class _Stager:
             is_worth = part.reads >= part.width * (_LEAST_USE if self._has_queue else _LEAST_REUSE)
             is_worth &= part.reads * greatest(trips) >= _FEWEST_LOADS
             is_inside = known.proves(0, part.start) and known.proves(end, buffer.size)
-            blocks += [block] * (is_worth and is_inside and block.bytes <= self._room)
+            if is_worth and is_inside and block.bytes <= self._room:
+                blocks.append(block)
         return blocks
 
     def _in_blocks(

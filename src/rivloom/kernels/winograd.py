@@ -58,9 +58,8 @@ def winograd_kernel(problem: Problem, selector: Selector) -> Solution | None:
     if taps != [(TAPS, 1, 1, True)] * 2 or not (widths := builder.vector_widths(F32.bits)):
         return None
     contraction = contraction_of(builder)
-    lanes = Lanes(
-        builder, F32, widths[1], in_vectors=True
-    )  # wider ones would not fit the registers
+    # Wider vectors would not fit the registers.
+    lanes = Lanes(builder, F32, widths[1], in_vectors=True)
     if contraction is None or not _is_suited(contraction, lanes):
         return None
     if (schedule := choose_winograd_schedule(contraction, lanes)) is None:

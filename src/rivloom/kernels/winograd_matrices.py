@@ -83,11 +83,8 @@ def _weighted(factors: Array, values: Sequence[Expr]) -> Expr:
     (factor, total), *others = sorted(terms, key=lambda term: (abs(term[0]) == 1, -term[0]))
     total = total if factor == 1 else total * factor
     for factor, value in others:
-        total = (
-            fma(value, factor, total)
-            if abs(factor) != 1
-            else total + value
-            if factor > 0
-            else total - value
-        )
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = fma(value, factor, total)
     return total

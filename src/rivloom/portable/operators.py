@@ -17,6 +17,8 @@ COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 BITWISE = {"and": "&", "or": "|", "xor": "^"}
 ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
+_NAMED = {BOOL: "uint8_t", INDEX: "ptrdiff_t", F64: "double"}
+_NAMED |= dict.fromkeys((*HALVES, F32), "float")
 _ON_ANY = {"select": "a ? b : c"}
 _ON_INTEGERS = {
     "add": "({wide})a + ({wide})b",
@@ -63,11 +65,8 @@ _SIGNED_UPPER_HALF = "upper - (a < 0 ? (uint64_t)b : 0) - (b < 0 ? (uint64_t)a :
 
 def c_type(dtype: DType) -> str:
     """Of a value. In memory a half is its bits."""
-    named = {BOOL: "uint8_t", INDEX: "ptrdiff_t", F64: "double"} | dict.fromkeys(
-        (*HALVES, F32), "float"
-    )
-    if dtype in named:
-        return named[dtype]
+    if dtype in _NAMED:
+        return _NAMED[dtype]
     if dtype.is_float or dtype.bits not in (8, 16, 32, 64):
         raise Error(f"--emit c: there is no C for elements of type {dtype}")
     return f"{'' if dtype.is_signed else 'u'}int{dtype.bits}_t"
@@ -115,10 +114,12 @@ def definition(op: str, dtype: DType, *parameters: DType) -> str:
 
 def saturating_cast(name: str, to: DType, source: DType) -> str:
     """Towards zero. A NaN becomes the greatest value."""
-    low, high = to.limits
-    above, below = literal(float(high + 1), source), literal(float(low), source)
-    ends = ["PTRDIFF_MAX", "PTRDIFF_MIN"] if to is INDEX else [literal(n, to) for n in (high, low)]
     if to is INDEX:
         above, below = (f"{sign}({c_type(source)})PTRDIFF_MIN" for sign in ("-", ""))
+        ends = ["PTRDIFF_MAX", "PTRDIFF_MIN"]
+    else:
+        low, high = to.limits
+        above, below = literal(float(high + 1), source), literal(float(low), source)
+        ends = [literal(high, to), literal(low, to)]
     value = f"a < {above} ? (a > {below} ? ({c_type(to)})a : {ends[1]}) : {ends[0]}"
     return f"{signature(name, to, source)} {{\n    return {value};\n}}"

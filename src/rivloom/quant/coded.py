@@ -60,9 +60,8 @@ class Coded:
         factors = list(_factors(self.formula.element))
         steady = [x for x in factors if inner.isdisjoint(x.variables) and not self._has_codes(x)]
         scale = replace(self, formula=Formula(shape, reduce(mul, steady or [const(1, F32)])))
-        return reduce(mul, (x for x in factors if x not in steady)), constant(
-            compact(scale.values())
-        )
+        varying = reduce(mul, (x for x in factors if x not in steady))
+        return varying, constant(compact(scale.values()))
 
     def in_bytes(self, summed: Collection[int], by_floats: bool) -> tuple[Coded, Value] | None:
         """As int8 integers, times a scale that stays the same along those axes, if it is that.

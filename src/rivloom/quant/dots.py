@@ -33,12 +33,10 @@ def dot_product(
 ) -> Value:
     axes = (1, 1) if isinstance(op, ops.Conv) else (x.rank - 1, x.rank - 2)
     if missing := -greatest(weights.shape[axes[1]]) % dot.depth:
-        x, weights = (
-            _padded(
-                builder, value, [0] * x.rank, [missing * (at == axis) for at in range(x.rank)], 0
-            )
-            for value, axis in zip((x, weights), axes, strict=True)
-        )
+        before = [0] * x.rank
+        afters = [[missing * (at == axis) for at in range(x.rank)] for axis in axes]
+        x = _padded(builder, x, before, afters[0], 0)
+        weights = _padded(builder, weights, before, afters[1], 0)
     return builder.apply(replace(op, dot=dot, partial_sums=None), x, weights)
 
 

@@ -149,7 +149,7 @@ class _Rewriter(Rebuilder):
         return self.builder.elementwise(element, *steps, *factors, zero_point)
 
     def _quantized(self, node: Node, scale: Value, zero_point: Value) -> Value | None:
-        """The result of a `Quantize` node, if integers lead to it."""
+        """The result of a `Quantize` node, if there is a better way to it than a division."""
         x = node.inputs[0]
         if (form := self._form_of(x)) and (new := self._requantized(form, scale, zero_point)):
             return new
@@ -165,25 +165,26 @@ class _Rewriter(Rebuilder):
             parts = [new for form in forms if (new := self._requantized(form, scale, zero_point))]
             if len(parts) == len(joined.inputs):
                 return self.builder.apply(joined.op, *parts)
-        is_narrow, step = zero_point.dtype.is_integer and zero_point.dtype.bits <= 16, scale.data
-        if self._may_round_otherwise(node) and _FINITE_RATIOS[0] < scale.data < _FINITE_RATIOS[1]:
+        return self._without_division(node, scale, zero_point)
+
+    def _without_division(self, node: Node, scale: Value, zero_point: Value) -> Value | None:
+        """The result of a `Quantize` node of floats, whose scale is one constant."""
+        assert scale.data is not None
+        builder, x, step = self.builder, node.inputs[0], float(scale.data)
+        if self._may_round_otherwise(node) and _FINITE_RATIOS[0] < step < _FINITE_RATIOS[1]:
             if x in self._terms:
-                return self._quantized_terms(self._terms[x], float(scale.data), zero_point)
-            if self._machine.array and (masked := self._quantized_sum(x, float(step), zero_point)):
+                return self._quantized_terms(self._terms[x], step, zero_point)
+            if self._machine.array and (masked := self._quantized_sum(x, step, zero_point)):
                 return masked
             real, gains = self._before_gains(x)
-            ratios = self.builder.elementwise(lambda gain: gain * (1 / float(step)), gains)
-            return self.builder.elementwise(
+            ratios = builder.elementwise(lambda gain: gain * (1 / step), gains)
+            return builder.elementwise(
                 lambda a, by, zero: rounded(a * by, zero), self[real], ratios, zero_point
             )
-        if (
-            is_narrow
-            and self._machine.array
-            and not self._fixed_point
-            and self._divides_plainly(node, scale)
-        ):
-            element = partial(rounded_quotient, step=float(scale.data))
-            return self.builder.elementwise(element, self[x], zero_point)
+        is_narrow = zero_point.dtype.is_integer and zero_point.dtype.bits <= 16
+        is_plain = x.dtype is scale.dtype is F32 and 2.0**-60 < step < 2.0**60
+        if is_narrow and is_plain and self._machine.array and not self._fixed_point:
+            return builder.elementwise(partial(rounded_quotient, step=step), self[x], zero_point)
         return None
 
     def _quantized_sum(self, x: Value, step: float, zero_point: Value) -> Value | None:
@@ -215,10 +216,6 @@ class _Rewriter(Rebuilder):
         ):
             return node.inputs[0], smallest_form(gains)
         return x, self.builder.scalar(1, F32)
-
-    def _divides_plainly(self, node: Node, scale: Value) -> bool:
-        assert scale.data is not None
-        return node.inputs[0].dtype is scale.dtype is F32 and bool(2.0**-60 < scale.data < 2.0**60)
 
     def _may_round_otherwise(self, node: Node) -> bool:
         """Whether a slow division can become a product, which may differ from it in a tie. What a

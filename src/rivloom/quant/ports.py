@@ -18,7 +18,7 @@ def port_scales(model: Model) -> dict[str, tuple[float, int]]:
         if (writer := graph.producers.get(value)) and isinstance(writer.op, Quantize):
             uses[name] = [writer]
     found = {name: set(map(_parameters, nodes)) for name, nodes in uses.items()}
-    agreed = {name: only for name, all in found.items() if len(all) == 1 and (only := all.pop())}
+    agreed = {name: only for name, ways in found.items() if len(ways) == 1 and (only := ways.pop())}
     return agreed | dict(model.scales)
 
 

@@ -80,9 +80,8 @@ def clamp_limits(element: Expr, x: Expr, known: tuple[float, float]) -> tuple[fl
         return known
     if element.op not in ("min", "max") or element.args[1].op != "const":
         return None
-    if (inner := clamp_limits(element.args[0], x, known)) is None or np.isnan(
-        element.args[1].value
-    ):
+    inner, limit = clamp_limits(element.args[0], x, known), element.args[1].value
+    if inner is None or np.isnan(limit):
         return None
     choose = min if element.op == "min" else max
-    return choose(inner[0], element.args[1].value), choose(inner[1], element.args[1].value)
+    return choose(inner[0], limit), choose(inner[1], limit)

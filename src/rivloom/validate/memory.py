@@ -92,9 +92,8 @@ def _argument_problem(
 ) -> tuple[Rule, str] | None:
     if formal.writable and not place.space.is_writable:
         return Rule.READ_ONLY, f"it writes to {actual}"
-    if formal.space not in (None, place.space) or (place.space is ir.Space.ACCUMULATOR) != (
-        formal.space is ir.Space.ACCUMULATOR
-    ):
+    is_free = formal.space is None and place.space is not ir.Space.ACCUMULATOR
+    if not is_free and formal.space is not place.space:
         return Rule.PLACEMENT, f"{actual} lies in the {place.space.value}, where it cannot use it"
     if formal.writable and call.buffers.count(actual) > 1:
         return Rule.OVERLAP, f"it writes to {actual}, and takes it for another buffer too"

@@ -52,7 +52,8 @@ def _parts_behind(last: Node, graph: Graph) -> list[Node]:
                 continue
             longer = [producer, *parts]
             if _anchor(producer) is None or _is_softmax_of_rows(producer):
-                pending += [longer] * (len(longer) < _MOST_NODES)
+                if len(longer) < _MOST_NODES:
+                    pending.append(longer)
             elif isinstance(_anchor(producer), ops.MatMul) and _is_attention(longer):
                 return longer
     return []

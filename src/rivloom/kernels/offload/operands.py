@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from rivloom.expr import Dim, DType, Expr, as_index, ceildiv, const, maximum, minimum
+from rivloom.expr import TRUE, Dim, DType, Expr, as_index, ceildiv, const, maximum, minimum
 from rivloom.kernels.axes import new_axis
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.offload.layer import Layer
@@ -180,7 +180,7 @@ class Operands:
         )
         if is_steady:  # nothing overwrites the sides, so each slot gets them once
             lines, depth = const(self._plan.left_shape[0]), const(self._plan.left_shape[2])
-        with self._builder.when(step.number(flow) < flow.slots if is_steady else _ONE > 0):
+        with self._builder.when(step.number(flow) < flow.slots if is_steady else TRUE):
             for first, stop in (const(0), across.first), (across.stop, across.length):
                 self._pad(step, (lines, stop - first, depth), const(0), first)
 

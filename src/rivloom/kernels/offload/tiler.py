@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 
-from rivloom.expr import DType, Expr, const, minimum, substitute, var
+from rivloom.expr import DType, Expr, as_index, const, minimum, substitute, var
 from rivloom.expr.dtypes import I32
 from rivloom.isa.npu_modes import TABLE_BYTES
 from rivloom.kernels.axes import Nest, new_axis
@@ -78,7 +78,7 @@ class _Tiler:
             elif not self._is_ahead:
                 self._on_each_unit(tile, self._await)
         if self._layer.rest is not None and self._is_ahead:
-            last = Step({loop: const(0) + loop.count - 1 for loop in self._plan.loops})
+            last = Step({loop: as_index(loop.count - 1) for loop in self._plan.loops})
             self._on_each_unit(last, self._complete)
         builder.emit(tasks.Drain())
 
@@ -181,12 +181,8 @@ class _Tiler:
         if layer.parameters is not None:
             shape = const(1), const(plan.parameters_shape[1]), self._shape(step)[2]
             source = far_tile(layer.parameters, step, (None, PARAMETER), shape, {PARAMETER: 0})
-            moves[1] = (
-                self._row_major_pocket("factors", I32, plan.parameters_shape, near).tile(
-                    step, shape
-                ),
-                source,
-            )
+            pocket = self._row_major_pocket("factors", I32, plan.parameters_shape, near)
+            moves[1] = pocket.tile(step, shape), source
         if any(moves):
             with self._extras_ring.filling(step.number(plan.results)):
                 for result, source in filter(None, moves):
