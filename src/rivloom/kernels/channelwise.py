@@ -142,10 +142,8 @@ def _emit(contraction: Contraction, lanes: Lanes, schedule: ChannelwiseSchedule)
                 builder.loops("line", extents[split:]) as inner,
                 builder.loop("panel", minimum(panels - (early + late) * size, size)) as member,
             ):
-                outputs, panel = (
-                    (*outer, *inner, run.output_of(tile)),
-                    (early + late) * size + member,
-                )
+                outputs = (*outer, *inner, run.output_of(tile))
+                panel = (early + late) * size + member
                 point = {s.variable: at for s, at in zip(contraction.slides, outputs, strict=True)}
                 _emit_tile(contraction, lanes, schedule, run, point, panel, epilogue)
 

@@ -196,10 +196,8 @@ class _Gemm:
                         yield run, {**point, width: run.output_of(tile)}, slot
             return
         for run in self._runs:
-            begin, end = (
-                maximum(first - run.first_tile, 0),
-                minimum(stop - run.first_tile, run.count),
-            )
+            begin = maximum(first - run.first_tile, 0)
+            end = minimum(stop - run.first_tile, run.count)
             with builder.loop("tile", end, begin) as tile:
                 slot = tile + run.first_tile - first
                 yield run, {**point, width: run.output_of(tile)}, slot

@@ -38,14 +38,10 @@ class Walk:
         """`work` is that of one group, without its prefetches."""
         contraction, window, loops = self.contraction, self.contraction.width.window, self._loops(s)
         lines = contraction.line_count
-        rows, columns = (
-            lines * greatest(contraction.width.outputs),
-            greatest(contraction.columns.stop),
-        )
-        depth, products = (
-            greatest(contraction.depth.stop) * contraction.taps,
-            self.repeats * loops["group"],
-        )
+        rows = lines * greatest(contraction.width.outputs)
+        columns = greatest(contraction.columns.stop)
+        depth = greatest(contraction.depth.stop) * contraction.taps
+        products = self.repeats * loops["group"]
         tiles = products * ceil(columns / s.lanes) * lines * ceil(rows / lines / s.rows)
         vector = ceil(s.lanes * self.size / line_of(self.target))
         scalars = min((s.rows - 1) * window.stride / window.size + 1, s.rows)
@@ -129,10 +125,8 @@ class Walk:
         return Operand(self.size, steps, is_warm=True, is_prefetched=is_foreseen)
 
     def _weights(self, s: GemmSchedule, loops: Loops) -> Operand:
-        size, moving = (
-            s.lanes * self.size,
-            ("tap", "k", "line tap", "block", "panel", "panels", "group"),
-        )
+        size = s.lanes * self.size
+        moving = ("tap", "k", "line tap", "block", "panel", "panels", "group")
         steps = packed_steps(size, loops, moving, ("tile", "line", "rows", "image", "stage"))
         is_warm = self.contraction.weights is None
         return Operand(size, steps, is_warm=is_warm, is_prefetched=s.prefetch == PREFETCH_ALL)

@@ -109,10 +109,8 @@ def _misses(
 ) -> Estimate:
     """One operand's traffic, and the time spent waiting for it, given its fills of each cache."""
     line, sources = line_of(target), sources_of_caches(target)
-    unforeseen, fetched = (
-        _unforeseen(target, operand, sizes),
-        not _is_streamed(operand, sizes, line),
-    )
+    unforeseen = _unforeseen(target, operand, sizes)
+    fetched = not _is_streamed(operand, sizes, line)
     at_once = min(ceil(operand.size / line), target.core.outstanding_misses)
     traffic, waiting = [], 0.0
     for level, (lines, source) in enumerate(zip(fills, sources, strict=True)):

@@ -252,10 +252,8 @@ class _Matvec:
         weights, depth, columns = self.weights, self._depth, greatest(contraction.columns.stop)
         dtype = I8 if weights.encoding else weights.dtype
         pack = Packed(weights.position, lambda data: weights.dense(data).reshape(depth, columns).T)
-        table, sums = (
-            builder.packed(dtype, columns * depth, pack),
-            builder.scratch("sums", F32, lanes.count),
-        )
+        table = builder.packed(dtype, columns * depth, pack)
+        sums = builder.scratch("sums", F32, lanes.count)
         blocks = blocks_of(contraction, lanes.count, depth, 1)
         with builder.loop("panel", blocks.panels) as panel, lanes.region(lanes.count):
             with builder.loop("column", lanes.count) as column:

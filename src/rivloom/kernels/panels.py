@@ -74,10 +74,8 @@ def block_in_place(contraction: Contraction, schedule: GemmSchedule, point: Poin
         return substitute(contraction.right, {**start, **taps, **where})
 
     def source(k: Expr) -> list[Expr]:
-        whole, last = (
-            vector(_next_block(contraction, schedule, point), {}, k, 0),
-            schedule.lanes - 1,
-        )
+        whole = vector(_next_block(contraction, schedule, point), {}, k, 0)
+        last = schedule.lanes - 1
         samples = (*range(0, last, _SAMPLED_LANES), last) if contraction.piece else (LANE,)
         return [substitute(whole, {LANE: lane}) for lane in samples]
 
@@ -131,18 +129,14 @@ def stored_block(
     if weights.encoding is None:
         size = blocks.count * blocks.size + blocks.width_taps * blocks.row
         pack = Packed(weights.position, partial(_pack, weights, blocks))
-        packed, start = (
-            builder.packed(weights.dtype, size, pack),
-            blocks.number(index) * blocks.size,
-        )
+        packed = builder.packed(weights.dtype, size, pack)
+        start = blocks.number(index) * blocks.size
         return Stored(
             packed, start, lambda offset: packed[start + ahead * blocks.size + offset], blocks.size
         )
     unpacker = Unpacker(builder, weights, weights.encoding, blocks)
-    decoded, size = (
-        builder.scratch("panel", weights.dtype, unpacker.scratch_size),
-        unpacker.packed_size,
-    )
+    decoded = builder.scratch("panel", weights.dtype, unpacker.scratch_size)
+    size = unpacker.packed_size
     unpacker.emit(index, decoded)
     return Stored(decoded, 0, lambda offset: unpacker.packed(index)(ahead * size + offset), size)
 

@@ -154,10 +154,8 @@ class Band:
         step, part = new_axis("step", planes.steps), new_axis("part", planes.depth // size)
         y, x = lines[0] + line.variable, columns[0] + column.variable
         offset = self._start(phases, step.variable) + (y * planes.pitch + x) * planes.depth
-        place, value = (
-            self._bytes.viewed_as(self._word)[offset // size + part.variable],
-            const(0, self._word),
-        )
+        place = self._bytes.viewed_as(self._word)[offset // size + part.variable]
+        value = const(0, self._word)
         if point is not None:
             words = in_words(planes.contraction, size)
             assert words is not None

@@ -51,10 +51,8 @@ def prefetch(builder: KernelBuilder, value: Expr, lanes: int = 1, to_the_end: bo
     A vector that is not aligned ends in one line more. In a stream, the next request covers that.
     """
     for found in loads_in(value):
-        linear, per_line = (
-            linear_in(found.args[0], LANE),
-            line_bytes(builder) * 8 // found.dtype.bits,
-        )
+        linear = linear_in(found.args[0], LANE)
+        per_line = line_bytes(builder) * 8 // found.dtype.bits
         if (
             linear is None
             or found.args[0].loads

@@ -204,10 +204,8 @@ class _Stager:
     ) -> None:
         builder, length, trips = self._builder, blocks[0].iterations, trips_of(loop)
         assert trips is not None
-        event, total = (
-            tasks.Event(next(self._events), "block.full"),
-            as_index(ceildiv(trips, length)),
-        )
+        event = tasks.Event(next(self._events), "block.full")
+        total = as_index(ceildiv(trips, length))
 
         def fetch(number: Expr) -> None:
             with builder.when(number < total):

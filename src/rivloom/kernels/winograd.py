@@ -168,11 +168,9 @@ class _Winograd:
 
     def _read_lines(self, image: Expr, first: Expr, strip: _Strip, following: _Strip) -> None:
         """A line in the padding is read from the nearest one inside, and multiplied by zero."""
-        builder, form, (batch, down, along) = (
-            self.lanes.builder,
-            self.schedule.form,
-            self.contraction.slides,
-        )
+        builder = self.lanes.builder
+        form = self.schedule.form
+        batch, down, along = self.contraction.slides
 
         def lines_of(each: _Strip) -> list[Expr]:
             top = (first + each.line) * form.outputs - down.window.before

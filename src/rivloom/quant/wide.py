@@ -28,10 +28,8 @@ def contract_wide(
 ) -> Value:
     """`op` of an i16 tensor and an i8 or i16 one, as i64. It sums in 32 bits wherever it can."""
     x, weights = operands
-    bound, narrow = (
-        weight_bound(op, weights, -weights.dtype.limits[0]),
-        replace(op, accumulator=I32),
-    )
+    bound = weight_bound(op, weights, -weights.dtype.limits[0])
+    narrow = replace(op, accumulator=I32)
     if bound << 15 <= LARGEST:
         return builder.elementwise(lambda a: cast(a, I64), builder.apply(narrow, x, weights))
     if bound << 8 > LARGEST:

@@ -101,10 +101,8 @@ class Order:
                 if each.signals < clock.get(other, 0):
                     break
                 if each.area.meets(area):
-                    verb, doing = (
-                        "overwrites" if writes else "reads",
-                        "writing" if wrote else "reading",
-                    )
+                    verb = "overwrites" if writes else "reads"
+                    doing = "writing" if wrote else "reading"
                     detail = f"{agent} {verb} {buffer}, which {other} may still be {doing}"
                     raise ValidationError(self._where, Rule.IN_FLIGHT, detail)
         if agent != CORE:

@@ -128,10 +128,8 @@ class GemminiCommands(Commands):
         with self.builder.loops("square", counts if is_dense else (*counts[:3], 1)) as square:
             block, y, x, part = square
             own = part if is_dense else block
-            wide, deep = (
-                minimum(columns - block * width, width),
-                minimum(depth - own * width, width),
-            )
+            wide = minimum(columns - block * width, width)
+            deep = minimum(depth - own * width, width)
             row, column = (block, part) if action.is_transposed else (part, block)
             weights = self._local(task.other, y * across.size + x, row * width, column)
             adds = minimum(y + x + part + action.adds, 1) * _ACCUMULATES

@@ -41,10 +41,8 @@ class Pocket:
         """The array reads and writes a block of columns at a time, so those lie together."""
         self._flow, self._room = flow, plan.room(shape)
         row = plan.engine.array if in_blocks else shape[2]
-        self._steps, self._block = (
-            (shape[1] * row, row),
-            shape[0] * shape[1] * row if in_blocks else None,
-        )
+        self._steps = (shape[1] * row, row)
+        self._block = shape[0] * shape[1] * row if in_blocks else None
         self._buffer = builder.scratch(
             name, dtype, self._room * flow.slots * plan.engine.units, space
         )

@@ -53,10 +53,8 @@ def offloaded(problem: Problem, selector: Selector) -> Solution | str:
         return "no tile of it fits the accelerator's memories"
     there, here = model.estimate(tiles).cycles, _core_cycles(problem, layer, selector)
     reason = f"estimated at {there:,.0f} cycles on the accelerator, and {here:,.0f} on the core"
-    default, both = (
-        _Placement(int(there < here or engine.use == "always")),
-        (_Placement(0), _Placement(1)),
-    )
+    default = _Placement(int(there < here or engine.use == "always"))
+    both = (_Placement(0), _Placement(1))
     placement = builder.decide(Menu("place", default, lambda: both, lambda _: Estimate(), True))
     reason = reason if placement == default else f"tuned, although {reason}"
     if not placement.accelerator:

@@ -144,10 +144,8 @@ class Plan:
     def left_shape(self) -> tuple[int, int, int]:
         """As it lies in the scratchpad."""
         layer, tiles = self.layer, self.tiles
-        lines, rows = (
-            greatest(reach(layer.lines, tiles.lines)),
-            greatest(reach(layer.rows, tiles.rows)),
-        )
+        lines = greatest(reach(layer.lines, tiles.lines))
+        rows = greatest(reach(layer.rows, tiles.rows))
         inner = tiles.depth if layer.combine == "multiply" else tiles.columns
         return (lines, inner, rows) if layer.is_transposed else (lines, rows, inner)
 
