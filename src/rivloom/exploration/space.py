@@ -169,7 +169,7 @@ def default_knobs(target: Target) -> dict[str, list[Any]]:
 
     knobs: dict[str, list[Any]] = {}
     if target.instruction_set.elen:
-        least = max(target.instruction_set.least_vlen, target.instruction_set.elen)
+        least = target.instruction_set.least_vlen
         knobs["vlen"] = [*map(int, around(target.vlen, -2, 2, least, 2048))]
         knobs["core.datapath"] = [*map(int, around(target.core.datapath, -2, 2, 64, 2048))]
     for name, memory in target.memory.items():

@@ -7,13 +7,14 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from rivloom.errors import suggestion
 from rivloom.isa.description import built_in_description, built_in_files, read_description
 from rivloom.isa.disassembler import size_of
 from rivloom.isa.elaborate import behaviour_of, operand_types
 from rivloom.isa.instruction import REGISTER_KINDS, DescriptionError, Instruction, Kind, Operand
-from rivloom.isa.instruction_set import ELEMENT_WIDTHS
+from rivloom.isa.instruction_set import element_widths
 
 _MNEMONIC = re.compile(r"[a-z][a-z0-9_.]*")
 _SYNTAX = re.compile(r"(\{\w+\}|[\w ,.()\[\]!+:@-])*", re.ASCII)
@@ -197,11 +198,9 @@ def _is_deliberate(instruction: Instruction, other: Instruction) -> bool:
 
 def _type_faults(instruction: Instruction) -> Iterator[Problem]:
     """Each fault once, with the widths at which it arises if that is not at all of them."""
-    widths = ELEMENT_WIDTHS if instruction.uses_sew else ELEMENT_WIDTHS[:1]
-    xlens = [xlen for xlen in (32, 64) if f"rv{96 - xlen}" not in instruction.needs]
     faults: dict[int, list[tuple[DescriptionError, str]]] = {}
     forms = 0
-    for xlen, sew in ((xlen, sew) for xlen in xlens for sew in widths):
+    for xlen, sew in product(filter(instruction.exists_on, (32, 64)), element_widths(instruction)):
         try:
             if operand_types(instruction, xlen, sew) is None:
                 continue

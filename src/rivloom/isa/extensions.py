@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from rivloom.errors import Error, suggestion
-from rivloom.isa.instruction import ACCELERATOR_FUNCTIONS, Instruction
+from rivloom.isa.instruction import ACCELERATOR_FUNCTIONS, Instruction, Kind
 from rivloom.isa.instruction_set import ELEMENT_WIDTHS, InstructionSet
-from rivloom.isa.legality import groups_of
+from rivloom.isa.legality import group_shapes
 from rivloom.isa.registers import LMUL_NAMES, VType
 
 STATEFUL = (
@@ -79,13 +79,16 @@ def by_extension(
     return {name: groups[name] for name in sorted(groups, key=_rank)}
 
 
-def vector_types(instruction: Instruction, isa: InstructionSet) -> Iterator[VType]:
-    """Those under which the target can run an instruction that uses `vtype`."""
+def vector_types(instruction: Instruction, isa: InstructionSet) -> Iterator[VType | None]:
+    """Those under which the target can run it, or just None if it does not use `vtype`."""
+    if not instruction.uses_vtype:
+        yield None
+        return
     for sew in ELEMENT_WIDTHS:
         types = isa.types(instruction, sew)
         for vtype in (VType(sew, lmul_log2) for lmul_log2 in LMUL_NAMES):
             if types is not None and vtype.is_supported(isa.elen):
-                groups = groups_of(instruction, types, [0] * len(types), vtype).values()
+                groups = group_shapes(instruction, types, vtype).values()
                 if all(1 / 8 <= group.emul <= 8 and len(group.registers) <= 8 for group in groups):
                     yield vtype
 
@@ -108,11 +111,22 @@ def summary_of(instruction: Instruction) -> str:
     return one_line(ast.get_docstring(instruction.definition) or "")
 
 
+def heading_comments(instruction: Instruction) -> list[str]:
+    texts = spelling_of(instruction), summary_of(instruction)
+    return [line_comment(text) for text in texts if text]
+
+
+def range_test(name: str, values: range) -> str:
+    """In C, whether `name` is one of the values."""
+    test = f"{name} >= {values[0]} && {name} <= {values[-1]}"
+    return test + f" && {name} % {values.step} == 0" * (values.step > 1)
+
+
 def spelling_of(instruction: Instruction) -> str:
     """The syntax as a manual gives it: `vadd.vv vd, vs2, src[, v0.t]`."""
-    optional = {"Mask": "[, v0.t]", "Rounding": "[, {}]"}
+    optional = {Kind.MASK: "[, v0.t]", Kind.ROUNDING: "[, {}]"}
     names = {
-        operand.name: optional.get(operand.kind.value, "{}").format(operand.name)
+        operand.name: optional.get(operand.kind, "{}").format(operand.name)
         for operand in instruction.operands
     }
     return f"{instruction.mnemonic} {instruction.syntax.format_map(names)}".rstrip()

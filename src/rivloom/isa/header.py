@@ -12,15 +12,15 @@ from rivloom.isa.encoding import Piece
 from rivloom.isa.extensions import (
     STATEFUL,
     by_extension,
+    heading_comments,
     identifier,
     line_comment,
-    spelling_of,
-    summary_of,
+    range_test,
     vector_types,
 )
 from rivloom.isa.instruction import REGISTER_KINDS, VECTOR_KINDS, Instruction, Kind, Operand
 from rivloom.isa.instruction_set import InstructionSet
-from rivloom.isa.legality import groups_of
+from rivloom.isa.legality import group_shapes
 from rivloom.isa.registers import LMUL_NAMES, ROUNDING_MODES, VType
 
 _RD, _RS1, _RS2, _RS3 = (Piece(bit, 0, 5) for bit in (7, 15, 20, 27))
@@ -56,11 +56,11 @@ def header(isa: InstructionSet, instructions: Sequence[Instruction]) -> tuple[st
         lines += ["", *_REQUIRE.splitlines()]
     omitted = {}
     for instruction in instructions:
-        lines += ["", line_comment(spelling_of(instruction))]
-        lines += [line_comment(summary_of(instruction))] * bool(summary_of(instruction))
-        forms = [] if _obstacle(instruction) else list(_forms(instruction, isa))
+        lines += ["", *heading_comments(instruction)]
+        obstacle = _obstacle(instruction)
+        forms = [] if obstacle else list(_forms(instruction, isa))
         if not forms:
-            reason = _obstacle(instruction) or "the target lacks its operands' types"
+            reason = obstacle or "the target lacks its operands' types"
             omitted[instruction.mnemonic] = reason
             lines.append(line_comment(f"No intrinsic: {reason}."))
         for form in forms:
@@ -92,16 +92,13 @@ def _immediates_of(instruction: Instruction) -> list[Operand]:
 def _forms(instruction: Instruction, isa: InstructionSet) -> Iterator[_Intrinsic]:
     """One for each vector type that makes a difference, unmasked and masked."""
     seen = set()
-    vtypes = list(vector_types(instruction, isa)) if instruction.uses_vtype else [None]
-    for vtype in vtypes:
-        types = isa.types(instruction, vtype.sew if vtype else 8)
-        for masked in (False, True)[: 1 + (instruction.position_of(Kind.MASK) is not None)]:
-            form = (
-                _Intrinsic(instruction, isa.xlen, types, vtype, masked)
-                if types is not None
-                else None
-            )
-            if form and form.name not in seen:
+    maskings = (False,) if instruction.position_of(Kind.MASK) is None else (False, True)
+    for vtype in vector_types(instruction, isa):
+        if (types := isa.types_under(instruction, vtype)) is None:
+            continue
+        for masked in maskings:
+            form = _Intrinsic(instruction, isa.xlen, types, vtype, masked)
+            if form.name not in seen:
                 seen.add(form.name)
                 yield form
 
@@ -155,7 +152,7 @@ class _Intrinsic:
     def _vector_suffix(self, position: int) -> str:
         if self.types[position] is BOOL:
             return f"b{self._ratio}"
-        groups = groups_of(self.instruction, self.types, [0] * len(self.types), self.vtype)
+        groups = group_shapes(self.instruction, self.types, self.vtype)
         return f"{self.types[position]}{LMUL_NAMES[int(log2(groups[position].emul))]}"
 
     def _c_type(self, position: int) -> str:
@@ -197,9 +194,8 @@ class _Intrinsic:
         body = [f"{_declaration(kind, name)} = ({name}_);" for kind, name in parameters if kind]
         body += [f"enum {{ {name} = ({name}_) }};" for kind, name in parameters if not kind]
         for operand in self._immediates:
-            values, name = operand.field.values, _variable(operand)
-            test = f"{name} >= {values[0]} && {name} <= {values[-1]}"
-            test += f" && {name} % {values.step} == 0" * (values.step > 1)
+            name = _variable(operand)
+            test = range_test(name, operand.field.values)
             message = f"{self.name}: {name[1:]} is out of range"
             body.append(f'RIVLOOM_REQUIRE({test}, "{message}");')
         body += self._statements()

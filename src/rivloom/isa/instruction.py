@@ -147,6 +147,9 @@ class Instruction:
     def drives_accelerator(self) -> bool:
         return any(map(self.mentions, ACCELERATOR_FUNCTIONS))
 
+    def exists_on(self, xlen: int) -> bool:
+        return ("rv64" if xlen == 32 else "rv32") not in self.needs
+
     def mentions(self, name: str) -> bool:
         """Whether its behaviour uses a function or state register, such as `store` or `jump`."""
         return name in self._body_names[0]

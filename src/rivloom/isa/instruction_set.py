@@ -13,6 +13,7 @@ from rivloom.expr.dtypes import BF16, F16, F32, F64
 from rivloom.isa.description import Description, built_in_description
 from rivloom.isa.elaborate import operand_types
 from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
+from rivloom.isa.registers import VType
 
 _ISA_STRING = re.compile(r"rv(32|64)([ig](?:_?[a-wy])*)((?:_?[xz][a-z0-9]+)(?:_[xz][a-z0-9]+)*)?")
 _VERSION = re.compile(r"\d+p\d+")
@@ -42,7 +43,7 @@ class InstructionSet:
     subset: frozenset[str] | None = None
     """The only mnemonics that it has of the extensions' own, if it does not have them all."""
     least_vlen: int = 0
-    """What V or a Zvl extension demands. Those name no instruction, so `extensions` omits them."""
+    """What its extensions demand. A Zvl names no instruction, so `extensions` omits it."""
 
     @cached_property
     def instructions(self) -> dict[str, Instruction]:
@@ -79,6 +80,12 @@ class InstructionSet:
         if (instruction, sew) not in self._known_types:
             self._known_types[instruction, sew] = self._types(instruction, sew)
         return self._known_types[instruction, sew]
+
+    def types_under(
+        self, instruction: Instruction, vtype: VType | None
+    ) -> tuple[DType, ...] | None:
+        """As `types`. Without a `vtype`, they are those at the least width."""
+        return self.types(instruction, vtype.sew if vtype else 8)
 
     @cached_property
     def _known_types(self) -> dict[tuple[Instruction, int], tuple[DType, ...] | None]:
@@ -124,6 +131,11 @@ class InstructionSet:
         return sorted(self.instructions.values(), key=lambda each: -each.encoding.mask.bit_count())
 
 
+def element_widths(instruction: Instruction) -> tuple[int, ...]:
+    """Those at which its behaviour may differ. One stands for all if it does not use SEW."""
+    return ELEMENT_WIDTHS if instruction.uses_sew else ELEMENT_WIDTHS[:1]
+
+
 @cache
 def instruction_set(
     isa: str, description: Description | None = None, more: frozenset[str] = frozenset()
@@ -146,6 +158,5 @@ def instruction_set(
         pending += description.extensions[name] - extensions
     if lengths and "zve32x" not in extensions:
         raise Error(f"{isa} gives a vector length but no vectors. Add v or a zve extension")
-    least_vlen = max([128 if "v" in extensions else 0, *lengths])
-    xlen = int(parsed[1])
-    return InstructionSet(isa.lower(), xlen, frozenset(extensions), description, None, least_vlen)
+    chosen = InstructionSet(isa.lower(), int(parsed[1]), frozenset(extensions), description)
+    return replace(chosen, least_vlen=max(128 if "v" in extensions else 0, chosen.elen, *lengths))

@@ -45,7 +45,7 @@ _group = cache(Group)
 """Few groups are possible, and every vector instruction asks for several."""
 
 
-def group_of(operand: Operand, dtype: DType, register: int, vtype: VType | None) -> Group:
+def _group_of(operand: Operand, dtype: DType, register: int, vtype: VType | None) -> Group:
     if operand.kind is Kind.V and dtype is not BOOL and vtype is not None:
         return _group(
             register, vtype.lmul * dtype.bits / vtype.sew, dtype.bits, True, operand.count
@@ -58,10 +58,17 @@ def groups_of(
 ) -> dict[int, Group]:
     """The group of each vector operand, by its position."""
     return {
-        position: group_of(operand, types[position], values[position], vtype)
+        position: _group_of(operand, types[position], values[position], vtype)
         for position, operand in enumerate(instruction.operands)
         if operand.kind in VECTOR_KINDS
     }
+
+
+def group_shapes(
+    instruction: Instruction, types: Sequence[DType], vtype: VType | None
+) -> dict[int, Group]:
+    """As `groups_of`, where only their sizes matter."""
+    return groups_of(instruction, types, [0] * len(types), vtype)
 
 
 def is_masked(instruction: Instruction, values: Sequence[int]) -> bool:
@@ -89,7 +96,7 @@ def vector_problem(
     """Why a vector instruction is illegal under `vtype`, if it is. None stands for `vill`."""
     if problem := trapping_problem(isa, instruction, values, vtype):
         return problem
-    types = isa.types(instruction, vtype.sew if vtype else 8) or ()
+    types = isa.types_under(instruction, vtype) or ()
     groups = groups_of(instruction, types, values, vtype)
     sources = [groups[position] for position in instruction.reads if position in groups]
     for one, other in combinations(sources + [_MASK] * is_masked(instruction, values), 2):
@@ -105,7 +112,7 @@ def trapping_problem(
     too, yet its result is plain, and other compilers' programs need not trap on it."""
     if instruction.uses_vtype and vtype is None:
         return "no valid vector type is set"
-    types = isa.types(instruction, vtype.sew if vtype else 8)
+    types = isa.types_under(instruction, vtype)
     if types is None:
         return f"the target has no form of it for {vtype}"
     groups = groups_of(instruction, types, values, vtype)

@@ -166,7 +166,7 @@ def _helpers(instructions: Iterable[Instruction]) -> list[str]:
 
 def _timing(instruction: Instruction, isa: InstructionSet, cycles: Cycles) -> Iterator[str]:
     unit = f"Unit {_code(instruction.unit)}"
-    vtypes = list(vector_types(instruction, isa)) if instruction.uses_vtype else [None]
+    vtypes = vector_types(instruction, isa)
     figures = {vtype: found for vtype in vtypes if (found := cycles(instruction, vtype))}
     if not figures:
         yield f"{unit}. The target has no timing for it."

@@ -13,15 +13,15 @@ from rivloom.isa.extensions import (
     STATEFUL,
     by_extension,
     extension_of,
+    heading_comments,
     identifier,
     line_comment,
-    spelling_of,
-    summary_of,
+    range_test,
     vector_types,
 )
 from rivloom.isa.instruction import REGISTER_KINDS, VECTOR_KINDS, Instruction, Kind, Operand
 from rivloom.isa.instruction_set import ELEMENT_WIDTHS, InstructionSet
-from rivloom.isa.legality import groups_of
+from rivloom.isa.legality import group_shapes
 from rivloom.isa.registers import LMUL_NAMES, VType
 from rivloom.isa.selection_dag import DagWriter, NoPatternError
 
@@ -84,8 +84,7 @@ class _Writer:
     def instruction(self, instruction: Instruction, patterns: list[Pattern]) -> tuple[str, str]:
         extension = extension_of(instruction, self._isa).replace(" + ", "_")
         name = identifier(f"{extension}_{instruction.mnemonic}").upper()
-        lines = [line_comment(spelling_of(instruction))]
-        lines += [line_comment(summary_of(instruction))] * bool(summary_of(instruction))
+        lines = heading_comments(instruction)
         forms = (self._isa.types(instruction, sew) for sew in ELEMENT_WIDTHS)
         types = next((found for found in forms if found is not None), None)
         if types is None:
@@ -94,7 +93,7 @@ class _Writer:
         lines += self._encoding(instruction, types, name)
         lines.append(f"def {name} : {name}_Encoding<{self._signature(instruction, types, None)}>;")
         selections, reason = [], "its behaviour is not one expression of its operands"
-        for vtype in vector_types(instruction, self._isa) if instruction.uses_vtype else [None]:
+        for vtype in vector_types(instruction, self._isa):
             for pattern in patterns:
                 if vtype is None or not instruction.uses_sew or pattern.sew == vtype.sew:
                     try:
@@ -154,7 +153,7 @@ class _Writer:
     ) -> str:
         operand = instruction.operands[position]
         if operand.kind in VECTOR_KINDS:
-            groups = groups_of(instruction, types, [0] * len(types), vtype)
+            groups = group_shapes(instruction, types, vtype)
             size = int(groups[position].emul)
             is_grouped = size in (2, 4, 8) and (vtype is not None or operand.kind is Kind.WHOLE)
             return "VMV0" if operand.name == "v0" else f"VRM{size}" if is_grouped else "VR"
@@ -182,8 +181,7 @@ class _Writer:
         if operand.kind is Kind.OFFSET:
             self.shared[f"{name}_label"] = f"def {name}_label : Operand<OtherVT>;"
             return f"{name}_label"
-        test = f"Imm >= {values[0]} && Imm <= {values[-1]}"
-        test += f" && Imm % {values.step} == 0" * (values.step > 1)
+        test = range_test("Imm", values)
         self.shared[name] = (
             f"def {name} : Operand<XLenVT>, ImmLeaf<XLenVT, [{{ return {test}; }}]>;"
         )

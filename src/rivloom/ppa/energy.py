@@ -11,7 +11,7 @@ import numpy as np
 
 from rivloom.expr import DType
 from rivloom.isa.instruction import Instruction, Kind
-from rivloom.isa.legality import groups_of
+from rivloom.isa.legality import group_shapes
 from rivloom.isa.registers import VType
 from rivloom.ppa.area import area_of
 from rivloom.ppa.blocks import OF_BYTES, block_of
@@ -61,14 +61,14 @@ class Prices:
     def of_instruction(self, instruction: Instruction, vtype: VType | None) -> tuple[float, ...]:
         """For each of `CORE_COMPONENTS`. As with its time, `vl` makes no difference."""
         target, issue = self._target, self._of["instruction_energy"]
-        types = target.instruction_set.types(instruction, vtype.sew if vtype else 8) or ()
+        types = target.instruction_set.types_under(instruction, vtype) or ()
         arithmetic = partial(self._of_arithmetic, instruction)
         if not instruction.is_vector:
             floats = (
                 t for x, t in zip(instruction.operands, types, strict=True) if x.kind is Kind.F
             )
             return issue + arithmetic(next(floats, None), target.xlen), 0, 0
-        groups = groups_of(instruction, types, [0] * len(types), vtype)
+        groups = group_shapes(instruction, types, vtype)
         sizes = {at: each.emul * each.fields * target.vlen / 8 for at, each in groups.items()}
         moved = sum(sizes.get(at, 0) for at in (*instruction.reads, *instruction.writes))
         bits = 8 if vtype is None or block_of(instruction).name in OF_BYTES else vtype.sew

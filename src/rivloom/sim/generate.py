@@ -18,7 +18,7 @@ from rivloom.isa.description import Description
 from rivloom.isa.elaborate import behaviour_of, operand_types
 from rivloom.isa.extensions import identifier
 from rivloom.isa.instruction import VECTOR_KINDS, Instruction, Kind
-from rivloom.isa.instruction_set import ELEMENT_WIDTHS
+from rivloom.isa.instruction_set import element_widths
 from rivloom.isa.npu_modes import EVENTS, MOST_PARAMETERS, MOST_SIGNALS, TABLE_BYTES, Mode, Scaling
 from rivloom.sim.c_expressions import CExpressions, c_type, canonical_nan
 
@@ -92,9 +92,9 @@ def batch_source(description: Description, xlen: int, batch: Batch) -> str:
     lines = [*_prelude(xlen), *_accelerator_models(description, batch.file)]
     for instruction in description.instructions:
         elsewhere = instruction.file != batch.file or instruction.full_form is not None
-        if elsewhere or f"rv{96 - xlen}" in instruction.needs:
+        if elsewhere or not instruction.exists_on(xlen):
             continue
-        for sew in ELEMENT_WIDTHS if instruction.uses_sew else ELEMENT_WIDTHS[:1]:
+        for sew in element_widths(instruction):
             if batch_of(instruction, sew, batch.variant) != batch:
                 continue
             types = operand_types(instruction, xlen, sew)

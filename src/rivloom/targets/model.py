@@ -150,8 +150,8 @@ class Target(Table):
 
     @model_validator(mode="after")
     def _check_core(self) -> Self:
-        if elen := self.instruction_set.elen:
-            least = max(elen, self.instruction_set.least_vlen)
+        if self.instruction_set.elen:
+            least = self.instruction_set.least_vlen
             if self.vlen < least or not is_power_of_two(self.vlen):
                 raise ValueError(f"vlen must be a power of two, and at least {least}")
             if not is_power_of_two(self.core.datapath):
