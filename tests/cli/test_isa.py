@@ -82,6 +82,13 @@ def test_the_manual_has_the_targets_subset_and_its_own_instructions(isa):
     assert "def high_product" in text
 
 
+def test_the_manual_has_no_timing_for_an_instruction_whose_types_the_target_lacks(isa):
+    subset = '--set=instructions=["vl1re32.v", "vl1re64.v"]'
+    _, narrow, wide = isa("manual", "-t", "mcu-vector", subset)[0].split("### ")
+    assert "latency" in narrow
+    assert "no timing" in wide
+
+
 def test_a_users_text_stays_inert(isa):
     prose = r'"""# <script> [a](b) ``` | */ \x1b[2J\n#error x \\"""'
     Path("mine.isa").write_text(RELU_ADD.replace("    rd =", f"    {prose}\n    rd ="))

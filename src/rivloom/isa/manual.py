@@ -166,7 +166,9 @@ def _helpers(instructions: Iterable[Instruction]) -> list[str]:
 
 def _timing(instruction: Instruction, isa: InstructionSet, cycles: Cycles) -> Iterator[str]:
     unit = f"Unit {_code(instruction.unit)}"
-    vtypes = vector_types(instruction, isa)
+    vtypes = (
+        x for x in vector_types(instruction, isa) if isa.types_under(instruction, x) is not None
+    )
     figures = {vtype: found for vtype in vtypes if (found := cycles(instruction, vtype))}
     if not figures:
         yield f"{unit}. The target has no timing for it."
