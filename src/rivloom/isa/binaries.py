@@ -64,21 +64,11 @@ def _executable_sections(file: ELFFile) -> list[Code]:
         for symbol in table.iter_symbols()
         if symbol.name and not symbol.name.startswith(("$", ".L"))  # the assembler's own marks
     ]
-    return [
-        Code(
-            section.data(),
-            section["sh_addr"],
-            section.name,
-            tuple(
-                dict.fromkeys(
-                    (symbol["st_value"] - section["sh_addr"], symbol.name)
-                    for symbol in symbols
-                    if symbol["st_shndx"] == index
-                )
-            ),
-        )
-        for index, section in enumerate(file.iter_sections())
-        if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
-        and section["sh_type"] == "SHT_PROGBITS"
-        and section["sh_size"]
-    ]
+    found = []
+    for index, section in enumerate(file.iter_sections()):
+        has_bytes = section["sh_type"] == "SHT_PROGBITS" and section["sh_size"]
+        if has_bytes and section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR:
+            address = section["sh_addr"]
+            own = ((x["st_value"] - address, x.name) for x in symbols if x["st_shndx"] == index)
+            found.append(Code(section.data(), address, section.name, tuple(dict.fromkeys(own))))
+    return found

@@ -106,9 +106,8 @@ def _field_faults(operand: Operand) -> Iterator[str]:
     uses = Counter(piece.value_bit + bit for piece in pieces for bit in range(piece.width))
     if twice := [bit for bit in sorted(uses) if uses[bit] > 1]:
         yield f"the encoding assigns {_bits(twice)} of {operand.name} twice"
-    if missing := [
-        bit for bit in range(min(uses, default=0), operand.field.width) if not uses[bit]
-    ]:
+    span = range(min(uses, default=0), operand.field.width)
+    if missing := [bit for bit in span if not uses[bit]]:
         yield f"the encoding leaves {_bits(missing)} of {operand.name} unassigned"
     if operand.field.width > (widest := _WIDEST.get(operand.kind, 32)):
         yield f"{operand.name} has {operand.field.width} bits, but its kind has at most {widest}"

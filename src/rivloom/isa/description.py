@@ -94,6 +94,10 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.lower().split())
 
 
+def _options(keywords: Sequence[ast.keyword]) -> Row:
+    return {keyword.arg or "": keyword.value for keyword in keywords}
+
+
 class _Reader:
     def __init__(
         self, description: Description, report: Callable[[DescriptionError], None]
@@ -127,12 +131,11 @@ class _Reader:
                 if version != FORMAT_VERSION:
                     raise ValueError(f"format_version {version!r} needs a newer Rivloom")
             case ast.Expr(ast.Call(ast.Name("extension"), [name], keywords)):
-                self._declare(_text(name, {}), {k.arg or "": k.value for k in keywords})
+                self._declare(_text(name, {}), _options(keywords))
             case ast.Expr(ast.Call(ast.Name("alias"), [spelling, meaning], keywords)):
-                self._alias(spelling, meaning, {k.arg or "": k.value for k in keywords})
+                self._alias(spelling, meaning, _options(keywords))
             case ast.Expr(ast.Call(ast.Name("short_form"), [syntax, pattern], keywords)):
-                options = {keyword.arg or "": keyword.value for keyword in keywords}
-                forms = self._short_forms(syntax, pattern, options, statement.lineno)
+                forms = self._short_forms(syntax, pattern, _options(keywords), statement.lineno)
                 self.description.instructions += list(forms)
             case ast.Assign([ast.Name(name)], rows):
                 self._tables[name] = self._rows(rows)
@@ -157,7 +160,7 @@ class _Reader:
     def _alias(self, spelling: ast.expr, meaning: ast.expr, options: Row) -> None:
         for name in options.keys() - {"each", "needs", "printed"}:
             raise ValueError(f"alias takes no {name!r}")
-        for cells in self._rows(options.pop("each")) if "each" in options else [{}]:
+        for cells in self._family(options):
             row = _joined({"needs": ast.Constant(""), "printed": ast.Constant(True)}, options)
             row = _joined(row, cells)
             texts = _text(spelling, row), _text(meaning, row)
@@ -165,6 +168,10 @@ class _Reader:
                 raise ValueError(f"{name} is in the alias's meaning, but not in its spelling")
             needs = _words(_text(row["needs"], row))
             self.description.aliases.append(Alias(*texts, needs, _flag(row, "printed")))
+
+    def _family(self, options: Row) -> list[Row]:
+        """Takes `each` out of the options, and gives its rows. A lone record has one, empty."""
+        return self._rows(options.pop("each")) if "each" in options else [{}]
 
     def _rows(self, table: ast.expr) -> list[Row]:
         """Tables join with `+`, and `*` pairs every row of one with every row of the other."""
@@ -188,12 +195,12 @@ class _Reader:
     def _record(self, decorator: ast.expr, definition: ast.FunctionDef) -> Iterator[Instruction]:
         match decorator:
             case ast.Call(ast.Name("instruction"), [syntax, pattern], keywords):
-                options = {keyword.arg or "": keyword.value for keyword in keywords}
+                options = _options(keywords)
             case _:
                 raise ValueError('expected @instruction("syntax", "encoding", unit="...")')
         for name in options.keys() - _OPTIONS:
             raise ValueError(f"unknown option {name!r}. {suggestion(name, _OPTIONS)}")
-        for cells in self._rows(options.pop("each")) if "each" in options else [{}]:
+        for cells in self._family(options):
             row = _joined(options, cells)
             if "unit" not in row:
                 raise ValueError("the instruction needs a unit, which gives it a timing")
@@ -214,7 +221,7 @@ class _Reader:
                 file=self._file,
                 definition=definition,
                 scope=scope,
-                needs_at={sew: _words(names) for sew, names in _needs_at(row).items()},
+                needs_at=_needs_at(row),
                 sew=_number(row["sew"]) if "sew" in row else None,
             )
 
@@ -222,7 +229,7 @@ class _Reader:
         self, syntax: ast.expr, pattern: ast.expr, options: Row, line: int
     ) -> Iterator[Instruction]:
         """Options that are not a short form's own say what becomes of the full form's operands."""
-        for cells in self._rows(options.pop("each")) if "each" in options else [{}]:
+        for cells in self._family(options):
             row = _joined(options, cells)
             mnemonic, _, operand_syntax = _text(syntax, row).partition(" ")
             full = self._full_form(_text(row.get("of", ast.Constant("")), row), self._needs(row))
@@ -242,9 +249,8 @@ class _Reader:
             )
 
     def _full_form(self, mnemonic: str, needs: frozenset[str]) -> Instruction:
-        named = [each for each in self.description.instructions if each.mnemonic == mnemonic]
-        for each in named:
-            if not {"rv32", "rv64"} <= each.needs | needs:
+        for each in self.description.instructions:
+            if each.mnemonic == mnemonic and not {"rv32", "rv64"} <= each.needs | needs:
                 return each
         raise ValueError(f"a short form must be `of` an earlier instruction, not of {mnemonic!r}")
 
@@ -261,9 +267,8 @@ def _mapping(row: Row, option: str) -> list[tuple[ast.expr | None, ast.expr]]:
     raise ValueError(f"{option} must be written as {{key: value}}")
 
 
-def _needs_at(row: Row) -> dict[int, str]:
-    pairs = _mapping(row, "needs_at")
-    return {_number(sew): _text(names, row) for sew, names in pairs}
+def _needs_at(row: Row) -> dict[int, frozenset[str]]:
+    return {_number(sew): _words(_text(names, row)) for sew, names in _mapping(row, "needs_at")}
 
 
 def _number(source: ast.expr | None) -> int:

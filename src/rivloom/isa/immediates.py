@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from rivloom.expr.dtypes import integer
+
 
 def split_immediate(value: int) -> tuple[int, int]:
     """An upper part and a signed 12-bit lower part, with `value = (upper << 12) + lower`."""
@@ -14,7 +16,7 @@ def immediate_steps(value: int, xlen: int) -> list[tuple[str, int]]:
 
     The first starts from nothing, and each later one works on the result of the one before.
     """
-    value = (value + (1 << xlen - 1)) % (1 << xlen) - (1 << xlen - 1)
+    value = integer(xlen).wrap(value)
     upper, lower = split_immediate(value)
     if upper == 0:
         return [("addi", lower)]

@@ -110,9 +110,8 @@ def _span(low: int, width: int) -> str:
 
 def _operand_row(instruction: Instruction, position: int) -> list[str]:
     operand = instruction.operands[position]
-    uses = ["read"] * (position in instruction.reads) + ["written"] * (
-        position in instruction.writes
-    )
+    uses = ["read"] * (position in instruction.reads)
+    uses += ["written"] * (position in instruction.writes)
     if operand.type is not None:
         dtype = _code(ast.unparse(_filled(operand.type, instruction.scope)))
     else:

@@ -101,10 +101,8 @@ class DagWriter:
             name, operands = _conversion(value), [self._extended(args[0])]
         elif op == "load":
             extension = f"{'s' if dtype.is_signed else 'z'}extloadi{dtype.bits}"
-            name, operands = (
-                extension if self._is_narrow(dtype) else "load",
-                [self._scalar(args[0])],
-            )
+            name = extension if self._is_narrow(dtype) else "load"
+            operands = [self._scalar(args[0])]
         elif op in BIT_COUNTS and self._is_narrow(dtype):
             raise NoPatternError(f"`{op}` of {dtype}")
         elif op == "select":
@@ -139,10 +137,11 @@ class DagWriter:
             name, operands = "splat_vector", [self._scalar(value)]
         elif op == "cast" and _changes_no_bit(value):
             return self._vector(args[0])
+        elif op in ("cast", "bitcast"):
+            name, operands = _conversion(value), [self._vector(args[0])]
         else:
-            is_conversion = op in ("cast", "bitcast")
-            name = _conversion(value) if is_conversion else "vselect" if op == "select" else ""
-            name, operands = name or _node(value), list(map(self._vector, args))
+            name = "vselect" if op == "select" else _node(value)
+            operands = list(map(self._vector, args))
         return f"({llvm_type} ({name} {', '.join(operands)}))"
 
     def _constant(self, value: Expr) -> str:

@@ -131,10 +131,8 @@ class _Writer:
         """The operand lists and the syntax. A form for one `vtype` is unmasked."""
         outs, ins, spelt = [], [], {}
         for position, operand in enumerate(instruction.operands):
-            name, kind = (
-                _name(instruction, position),
-                self._class(instruction, position, types, vtype),
-            )
+            name = _name(instruction, position)
+            kind = self._class(instruction, position, types, vtype)
             spelt[operand.name] = f"${{{name}}}"
             if operand.kind is Kind.MASK and vtype is not None:
                 spelt[operand.name] = ""
@@ -211,10 +209,9 @@ class _Writer:
         lines = []
         if vtype is not None:
             form = f"{name}_E{vtype.sew}_{LMUL_NAMES[vtype.lmul_log2].upper()}"
-            mask = instruction.position_of(Kind.MASK)
-            settings = "isCodeGenOnly = 1" + (
-                "" if mask is None else f", {_name(instruction, mask)} = 1"
-            )
+            settings = "isCodeGenOnly = 1"
+            if (mask := instruction.position_of(Kind.MASK)) is not None:
+                settings += f", {_name(instruction, mask)} = 1"
             signature = self._signature(instruction, pattern.types, vtype)
             lines += [f"let {settings} in", f"def {form} : {name}_Encoding<{signature}>;"]
             name = form
@@ -231,15 +228,12 @@ class _Writer:
             if is_raw or is_fixed or is_flag or operand.kind in (Kind.FIRST, Kind.WHOLE):
                 raise NoPatternError(f"an operand such as {operand.name}")
         is_vector = any(operands[at].kind is Kind.V for at in instruction.writes)
+        leaves = pattern.leaves.items()
         source = DagWriter(
             self._isa.xlen,
-            int(64 * vtype.lmul) // vtype.sew if vtype else 0,
-            {leaf: spelt[at] for leaf, at in pattern.leaves.items()},
-            [
-                leaf
-                for leaf, at in pattern.leaves.items()
-                if operands[at].kind not in REGISTER_KINDS
-            ],
+            vtype.lanes(64) if vtype else 0,
+            {leaf: spelt[at] for leaf, at in leaves},
+            [leaf for leaf, at in leaves if operands[at].kind not in REGISTER_KINDS],
             self.shared,
         ).result(pattern.tree, is_vector)
         if source.count("(") < 2:

@@ -16,11 +16,10 @@ _STATE_BYTES = 1 << 24
 _MARK_BYTES, _ROW_TIMES_BYTES = 12, 64
 _LARGEST_MARKED = 1 << 34
 _QUEUES = ("core", "load queue", "execute queue", "store queue")
-_NO_WAIT = "which the {other} may still be {doing}. A wait is missing"
 _FAULTS = (
-    "it reads {place}, " + _NO_WAIT.replace("{doing}", "writing"),
-    "it overwrites {place}, " + _NO_WAIT.replace("{doing}", "reading"),
-    "it overwrites {place}, " + _NO_WAIT.replace("{doing}", "writing"),
+    "it reads {place}, which the {other} may still be writing. A wait is missing",
+    "it overwrites {place}, which the {other} may still be reading. A wait is missing",
+    "it overwrites {place}, which the {other} may still be writing. A wait is missing",
     "its tile at {place} overflows the scratchpad",
     "its tile at {place} overflows the accumulator",
     "it waits for a signal that no earlier instruction gives",
@@ -28,30 +27,31 @@ _FAULTS = (
     "this accelerator has no such operation, or not with those registers",
     "the layer ends while the {other} may still be at work. A wait is missing",
 )
+"""In the order of the core's `Fault`."""
 
 
 class Accelerator:
     def __init__(self, target: Target) -> None:
-        assert target.engine is not None
-        fields = target.engine
-        self.scratchpad = untouched_zeros(max(fields.scratchpad, 1))
+        engine = target.engine
+        assert engine is not None
+        self.scratchpad = untouched_zeros(max(engine.scratchpad, 1))
         self._kept: list[Array] = []
-        rows = (fields.scratchpad + fields.accumulator) // fields.array
+        rows = (engine.scratchpad + engine.accumulator) // engine.array
         self.address = self._allocate(2 * _STATE_BYTES + rows * _ROW_TIMES_BYTES)
         self._design = design = Design.from_address(self.address)
-        design.scratchpad, design.scratchpad_bytes = self.scratchpad.ctypes.data, fields.scratchpad
-        design.accumulator = self._allocate(fields.accumulator)
-        design.accumulator_marks = self._allocate(fields.accumulator * _MARK_BYTES)
-        design.accumulator_bytes = fields.accumulator
+        design.scratchpad, design.scratchpad_bytes = self.scratchpad.ctypes.data, engine.scratchpad
+        design.accumulator = self._allocate(engine.accumulator)
+        design.accumulator_marks = self._allocate(engine.accumulator * _MARK_BYTES)
+        design.accumulator_bytes = engine.accumulator
         for at, memory in enumerate(target.addressable.values()):
             if memory.size <= _LARGEST_MARKED:
                 design.marks[at] = self._allocate(memory.size * _MARK_BYTES)
         names = [*target.addressable]
-        design.scratchpad_memory = names.index(SCRATCHPAD) if fields.address else MAX_MEMORIES
-        design.array, design.units, design.depthwise = fields.array, fields.units, fields.depthwise
-        design.stream, design.has_int4 = int(fields.stream or 0), "int4" in fields.types
-        design.has_float, design.has_fixed = (x in fields.rounding for x in ("float", "fixed"))
-        queues = fields.queues
+        design.scratchpad_memory = names.index(SCRATCHPAD) if engine.address else MAX_MEMORIES
+        design.array, design.units, design.depthwise = engine.array, engine.units, engine.depthwise
+        design.stream, design.has_int4 = int(engine.stream or 0), "int4" in engine.types
+        design.has_float, design.has_fixed = (x in engine.rounding for x in ("float", "fixed"))
+        queues = engine.queues
         design.entries = (ctypes.c_uint32 * 4)(1, queues.load, queues.execute, queues.store)
 
     def _allocate(self, size: int) -> int:

@@ -84,9 +84,8 @@ class CExpressions:
             return "{} ? {} : {}".format(*args)
         if op == "sum":
             coefficients, constant = found.value
-            return "".join(f"{c} * {a} + " for c, a in zip(coefficients, args, strict=True)) + str(
-                constant
-            )
+            terms = (f"{c} * {a}" for c, a in zip(coefficients, args, strict=True))
+            return " + ".join([*terms, str(constant)])
         if op == "product":
             return " * ".join(args)
         if op in ("cast", "rint"):

@@ -151,9 +151,9 @@ class _Body(CExpressions):
     def function(self, xlen: int, sew: int) -> Iterator[str]:
         instruction = self._instruction
         statements = list(self._block(behaviour_of(instruction, xlen, sew)))
-        rare = not self._host_floats
+        cold = "" if self._host_floats else "__attribute__((cold)) "
         name = body_name(instruction, sew)
-        yield f"EXPORT {'__attribute__((cold)) ' * rare}void {name}(Hart *hart, Operation *op) {{"
+        yield f"EXPORT {cold}void {name}(Hart *hart, Operation *op) {{"
         if any(dtype.is_float for dtype in self._types):
             yield "hart->r.status.rounding = op->rounding;"
         yield from map(self._read_operand, range(len(instruction.operands)))

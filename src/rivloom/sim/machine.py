@@ -11,6 +11,7 @@ import numpy as np
 
 from rivloom.errors import CheckError
 from rivloom.expr import Array
+from rivloom.expr.dtypes import integer
 from rivloom.isa.disassembler import decode, size_of
 from rivloom.isa.registers import CSRS, VType
 from rivloom.sim import structures
@@ -86,11 +87,11 @@ class Machine:
         self.registers.mispredict_penalty = target.core.mispredict_penalty
         self._library.map_of.restype = ctypes.POINTER(AddressMap)
         self.accelerator = Accelerator(target) if target.engine else None
-        scratchpad, permanent = target.addressable.get(SCRATCHPAD), []
-        if self.accelerator:
-            self.registers.accelerator = self.accelerator.address
-        if self.accelerator and scratchpad:
-            permanent = [Mapping(scratchpad.span.start, self.accelerator.scratchpad, SCRATCHPAD)]
+        permanent = []
+        if engine := self.accelerator:
+            self.registers.accelerator = engine.address
+            if scratchpad := target.addressable.get(SCRATCHPAD):
+                permanent = [Mapping(scratchpad.span.start, engine.scratchpad, SCRATCHPAD)]
         self.space = AddressSpace(self._library.map_of(self._hart).contents, target, permanent)
         self._library.hierarchy_of.restype = ctypes.POINTER(Hierarchy)
         self._levels = self._build_hierarchy(self._library.hierarchy_of(self._hart).contents)
@@ -149,8 +150,7 @@ class Machine:
         return int(self.registers.x[register]) % (1 << self.target.xlen)
 
     def set_register(self, register: int, value: int) -> None:
-        half = 1 << self.target.xlen - 1
-        self.registers.x[register] = (value + half) % (2 * half) - half
+        self.registers.x[register] = integer(self.target.xlen).wrap(value)
 
     def break_at(self, address: int) -> None:
         """Make `run` return each time the instruction at `address` is about to execute."""
