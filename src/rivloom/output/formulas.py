@@ -8,7 +8,7 @@ import keyword
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 from rivloom.errors import Error
@@ -130,8 +130,8 @@ def _value(tree: ast.expr, dims: Mapping[str, int]) -> int:
             return -_value(operand, dims)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             return _OPERATORS[type(op)](_value(left, dims), _value(right, dims))
-        case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, _] as args):
-            return reduce(min if name == "min" else max, (_value(arg, dims) for arg in args))
+        case ast.Call(func=ast.Name(id="min" | "max" as name), args=[left, right]):
+            return (min if name == "min" else max)(_value(left, dims), _value(right, dims))
         case ast.IfExp(condition, then, otherwise):
             return _value(then if _value(condition, dims) else otherwise, dims)
     raise ValueError(tree)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rivloom.compiled import ALIGNMENT, Compiled, Entry, Port
 from rivloom.expr import DType, Expr, greatest
-from rivloom.expr.dtypes import BOOL, F32, F64
+from rivloom.expr.dtypes import F32, F64
 from rivloom.output.formulas import Symbols, c_formula, formula, symbols_for
 from rivloom.output.image import units_to_enable
 from rivloom.output.names import Names
@@ -95,4 +95,4 @@ def _c_type(dtype: DType) -> str:
     """A type that C lacks is an unsigned integer that holds its bits."""
     if dtype.is_signed and dtype.bits >= 8:
         return f"int{dtype.bits}_t"
-    return {F32: "float", F64: "double"}.get(dtype, f"uint{max(dtype.bits, BOOL.bits)}_t")
+    return {F32: "float", F64: "double"}.get(dtype, f"uint{max(dtype.bits, 8)}_t")

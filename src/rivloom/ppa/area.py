@@ -55,9 +55,7 @@ def _core(target: Target) -> Iterator[tuple[str, Figure]]:
         return
     scalar, vector, found = Figure(), Figure(), blocks_of(target)
     for name, instructions in found.items():
-        is_vector = (
-            any(each.is_vector for each in instructions) or block_of(instructions[0]).is_vector
-        )
+        is_vector = block_of(instructions[0]).is_vector or any(x.is_vector for x in instructions)
         bits = core.datapath if is_vector else isa.flen if "float" in name else isa.xlen
         copies = core.issue_width if name == PIPELINE.name else 1
         copies = len({each.unit for each in instructions}) if name == CUSTOM.name else copies

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from rivloom.errors import CheckError, Error
@@ -35,7 +35,7 @@ def _built(design: Design) -> Path:
     path = cache_folder() / f"rtl-{digest[:16]}"
     if path.is_file():
         return path
-    if missing := list(_missing(("verilator", "make", "g++"))):
+    if missing := [name for name in ("verilator", "make", "g++") if not shutil.which(name)]:
         raise Error(
             f"--runner rtl needs {' and '.join(missing)}. "
             "On Debian: apt install verilator make g++ (Verilator 5 or later)."
@@ -58,7 +58,3 @@ def _built(design: Design) -> Path:
                 f"cannot write {path}: {error.strerror}. Set RIVLOOM_CACHE to another folder"
             ) from None
     return path
-
-
-def _missing(programs: Sequence[str]) -> Iterator[str]:
-    return (name for name in programs if shutil.which(name) is None)

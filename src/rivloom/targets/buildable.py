@@ -61,11 +61,11 @@ def has_small_core(target: Target) -> bool:
     if isa.xlen != 32 or not isa.extensions <= _CORE_EXTENSIONS or target.descriptions:
         return False
     known, units = _small_core(), {each.unit for each in isa.instructions.values()}
-    is_alike = (core.issue_width, core.mispredict_penalty) == (
-        known.issue_width,
-        known.mispredict_penalty,
+    return (
+        core.issue_width == known.issue_width
+        and core.mispredict_penalty == known.mispredict_penalty
+        and all(core.units[unit] == known.units[unit] for unit in units)
     )
-    return is_alike and all(core.units[unit] == known.units[unit] for unit in units)
 
 
 @cache

@@ -35,15 +35,12 @@ def target_text(target: Target, *, as_template: bool = False) -> str:
     content = {"format_version": FORMAT_VERSION, **target.model_dump(exclude_defaults=True)}
     core, memories = content.pop("core"), content.pop("memory")
     descriptions, units = content.pop("descriptions", None), core.pop("units")
-    accelerators, technology, lines = (
-        content.pop("accelerator", {}),
-        content.pop("technology", {}),
-        [],
-    )
+    accelerators = content.pop("accelerator", {})
+    coefficients = content.pop("technology", {}).get("coefficients", {})
+    lines = []
     if as_template:
-        lines += [
-            f"# Started from {_value(content.pop('name'))}. Check it with `rivloom targets check`."
-        ]
+        origin = _value(content.pop("name"))
+        lines.append(f"# Started from {origin}. Check it with `rivloom targets check`.")
         if target.abi == abis_of(target.instruction_set)[-1]:
             del content["abi"]
     lines += [*_entries(content), "", "[core]", *_entries(core)]
@@ -53,7 +50,6 @@ def target_text(target: Target, *, as_template: bool = False) -> str:
         lines += [f"[memory.{_key(name)}]", *_entries(memory), ""]
     for name, accelerator in accelerators.items():
         lines += [f"[accelerator.{_key(name)}]", *_entries(accelerator), ""]
-    coefficients = technology.get("coefficients", {})
     lines += ["[technology]", _entry("name", target.technology.name), ""]
     lines += ["[technology.coefficients]", *_entries(coefficients), ""] * bool(coefficients)
     if descriptions:

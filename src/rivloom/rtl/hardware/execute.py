@@ -42,10 +42,8 @@ class Executor(Elaboratable):
         self.start, self.busy, self.is_reduction, self.is_max = (Signal() for _ in range(4))
         self._r, self._design, self._column = registers, memories.design, column
         self._a, self._b = memories.scratchpad.reader("a"), memories.scratchpad.reader("b")
-        self._old, self._new = (
-            memories.accumulator.reader("old"),
-            memories.accumulator.writer("new"),
-        )
+        self._old = memories.accumulator.reader("old")
+        self._new = memories.accumulator.writer("new")
         self._bits, self._width = memories.scratchpad.address_bits, memories.design.array
         self._is_transposed = has_mode(registers, Mode.TRANSPOSED)
         self._reduces = Signal(name="reduces")
@@ -61,10 +59,8 @@ class Executor(Elaboratable):
         may_pass = wire(m, rows.valid & (self._is_loaded | ~takes), "may_pass")
         a_row, lane = self._read_rows(m, rows, may_pass)
         m.d.comb += [rows.start.eq(self.start), self._takes.eq(rows.advance & takes)]
-        a, b = (
-            self._centred(m, self._a, "a", Mode.A_SIGNED),
-            self._centred(m, self._b, "b", Mode.B_SIGNED),
-        )
+        a = self._centred(m, self._a, "a", Mode.A_SIGNED)
+        b = self._centred(m, self._b, "b", Mode.B_SIGNED)
         depth = register(m, Mux(self._reduces, self._width, rows.extent(_PART)), name="depth")
         inside = zip(first_lanes(depth, self._width), lanes_of(a, CENTRED_BITS), strict=True)
         x = register(m, Cat(Mux(is_inside, each, 0) for is_inside, each in inside), 2, "x")
@@ -93,15 +89,12 @@ class Executor(Elaboratable):
     def _walker(self, m: Module, positions: Sequence[Number]) -> Walker:
         r = self._r
         taps, depth = (r["taps.line"][:17], r["taps.row"][:17]), Mux(self._reduces, 1, r["depth"])
-        totals = enumerate(self._ordered(r["columns"], taps, depth, positions))
-        return Walker(
-            [
-                Loop(
-                    wire(m, Value.cast(total), "total"), self._width if at in (_BLOCK, _PART) else 1
-                )
-                for at, total in totals
-            ]
-        )
+        totals = self._ordered(r["columns"], taps, depth, positions)
+        loops = [
+            Loop(wire(m, Value.cast(total), "total"), self._width if at in (_BLOCK, _PART) else 1)
+            for at, total in enumerate(totals)
+        ]
+        return Walker(loops)
 
     def _product(self, m: Module, first: Value, second: Value) -> Value:
         """A step in the scratchpad, which is ready a cycle after its factors."""

@@ -84,10 +84,8 @@ class Finisher(Elaboratable):
 
     def _requantized(self, m: Module, parameters: Walker) -> list[Value]:
         r, width = self._r, self._design.array
-        row, quarter = (
-            parameters.linear("row", 3, 0, [1, 0]),
-            parameters.linear("quarter", 2, 0, [0, 1]),
-        )
+        row = parameters.linear("row", 3, 0, [1, 0])
+        quarter = parameters.linear("quarter", 2, 0, [0, 1])
         loads = register(
             m, Mux(parameters.advance, Const(1) << row, 0)[:MOST_PARAMETERS], name="loads"
         )
@@ -101,11 +99,8 @@ class Finisher(Elaboratable):
             for name in ("low", "high")
         )
         shared = {"rounding": self._rounding, "is_wide": has_mode(r, Mode.WIDE), "low": low}
-        shared |= {
-            "high": high,
-            "zero": r["to.zero"][:8],
-            "clear": flags(m, self.start, 1, "clear"),
-        }
+        clear = flags(m, self.start, 1, "clear")
+        shared |= {"high": high, "zero": r["to.zero"][:8], "clear": clear}
         results = []
         for at, total in enumerate(lanes_of(register(m, self._sums.data, name="sums"), 32)):
             own_quarter, word = divmod(at, width // _QUARTERS)

@@ -21,15 +21,11 @@ class Port:
         """The lanes to write."""
 
 
-class Banked(Elaboratable):
-    """Rows take turns among the banks, so ports that walk along them soon fall into step. An
-    address counts lanes. Unless `is_aligned`, it may lie inside a row, and then takes two banks.
-    The port that was made first goes first."""
+class _Shared(Elaboratable):
+    """A memory that gives each of its users a port."""
 
-    def __init__(self, size: int, banks: int, lanes: int, lane_bits: int, is_aligned: bool) -> None:
-        self._lanes, self._lane_bits, self._is_aligned = lanes, lane_bits, is_aligned
-        self._banks = [Ram(size // lanes // banks, lanes, lane_bits) for _ in range(banks)]
-        self._bank_bits, self.address_bits = exact_log2(banks), exact_log2(size)
+    def __init__(self, address_bits: int, lanes: int, lane_bits: int) -> None:
+        self.address_bits, self._lanes, self._lane_bits = address_bits, lanes, lane_bits
         self._readers: list[Port] = []
         self._writers: list[Port] = []
 
@@ -40,6 +36,17 @@ class Banked(Elaboratable):
     def writer(self, name: str) -> Port:
         self._writers.append(Port(name, self.address_bits, self._lanes, self._lane_bits))
         return self._writers[-1]
+
+
+class Banked(_Shared):
+    """Rows take turns among the banks, so ports that walk along them soon fall into step. An
+    address counts lanes. Unless `is_aligned`, it may lie inside a row, and then takes two banks.
+    The port that was made first goes first."""
+
+    def __init__(self, size: int, banks: int, lanes: int, lane_bits: int, is_aligned: bool) -> None:
+        super().__init__(exact_log2(size), lanes, lane_bits)
+        self._banks = [Ram(size // lanes // banks, lanes, lane_bits) for _ in range(banks)]
+        self._bank_bits, self._is_aligned = exact_log2(banks), is_aligned
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -117,21 +124,12 @@ def _rotated(value: Value, lanes: Value, lane_bits: int) -> Value:
     return value
 
 
-class MainPort(Elaboratable):
+class MainPort(_Shared):
     """Shares the one port of main memory, which takes any address. Writers go first."""
 
     def __init__(self, lanes: int) -> None:
+        super().__init__(32, lanes, 8)
         self.outside, self.read_data = Port("memory", 32, lanes), Signal(8 * lanes)
-        self._readers: list[Port] = []
-        self._writers: list[Port] = []
-
-    def reader(self, name: str) -> Port:
-        self._readers.append(Port(name, 32, len(self.outside.mask)))
-        return self._readers[-1]
-
-    def writer(self, name: str) -> Port:
-        self._writers.append(Port(name, 32, len(self.outside.mask)))
-        return self._writers[-1]
 
     def elaborate(self, platform: object) -> Module:
         m, outside, ports = Module(), self.outside, [*self._writers, *self._readers]

@@ -6,7 +6,7 @@ from __future__ import annotations
 from amaranth import Cat, Module
 from amaranth.lib.wiring import Component, In, Out
 
-from rivloom.loops.tasks import Queue as Number
+from rivloom.loops.tasks import Queue as QueueNumber
 from rivloom.rtl.hardware.decoder import COMMANDS, Decoder
 from rivloom.rtl.hardware.execute import Executor
 from rivloom.rtl.hardware.finish import Finisher
@@ -36,8 +36,8 @@ class Npu(Component):
         memories = self._memories(m)
         m.submodules.events = events = Events()
         load, execute, store = queues = [Queue(n, events) for n in design.queue_entries]
-        for number, queue in enumerate(queues, Number.LOAD):
-            m.submodules[f"{Number(number)}_queue"] = queue
+        for number, queue in enumerate(queues, QueueNumber.LOAD):
+            m.submodules[f"{QueueNumber(number)}_queue"] = queue
         # The order in which they are made is that of their ports' priority.
         m.submodules.executor = executor = Executor(execute.registers, memories, self.column)
         m.submodules.finisher = finisher = Finisher(store.registers, memories, self.requantizer)
@@ -83,12 +83,12 @@ class Npu(Component):
     def _issue(self, m: Module, queues: list[Queue], events: Events) -> None:
         m.submodules.decoder = decoder = Decoder(self.instruction, self.rs1)
         command, is_ours = decoder.command, self.offered & decoder.is_known
-        for number, queue in enumerate(queues, Number.LOAD):
+        for number, queue in enumerate(queues, QueueNumber.LOAD):
             m.d.comb += [
                 queue.fifo.push.eq(is_ours & (decoder.queue == number) & queue.fifo.has_room),
                 queue.fifo.entering.eq(Cat(command, decoder.value)),
             ]
-        is_own = is_ours & (decoder.queue == Number.HOST)
+        is_own = is_ours & (decoder.queue == QueueNumber.HOST)
         is_idle = Cat(queue.fifo.level == 0 for queue in queues).all()
         m.d.comb += events.clear.eq(is_own & (command == COMMANDS["npu.drain"]) & is_idle)
         done = events.clear | events.passes(is_own, command, decoder.value)

@@ -71,8 +71,8 @@ class Htif:
 
     def _proxy(self, address: int) -> int:
         """A system call: its number and arguments are in memory, where its result goes too."""
-        words = 1 << self._machine.target.xlen  # RV32 programs may sign-extend their pointers
-        request = self._machine.memory(address % words, _REQUEST.size)
-        number, *arguments = (word % words for word in _REQUEST.unpack(request.data))
+        modulus = 1 << self._machine.target.xlen  # RV32 programs may sign-extend their pointers
+        request = self._machine.memory(address % modulus, _REQUEST.size)
+        number, *arguments = (word % modulus for word in _REQUEST.unpack(request.data))
         struct.pack_into("<q", request.data, 0, self._calls.call(number, arguments))
         return 1

@@ -72,8 +72,13 @@ def run_executable(
         problem = f"in {function}, {error}" if function else str(error)
     registers, meter = system.machine.registers, Meter(system.machine)
     return Outcome(
-        *(exit_code, problem, registers.cycle, registers.instructions),
-        *(registers.cycle / target.core.clock, system.monitor.counters(), system.notices()),
+        exit_code,
+        problem,
+        cycles=registers.cycle,
+        instructions=registers.instructions,
+        latency_s=registers.cycle / target.core.clock,
+        counters=system.monitor.counters(),
+        notices=system.notices(),
         energy_pj=meter.energy(meter.read()).total_pj,
     )
 

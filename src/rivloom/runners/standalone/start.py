@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from rivloom.errors import Error
 from rivloom.isa.registers import REGISTER_NUMBERS
@@ -65,9 +65,7 @@ def push_arguments(
     """The stack that Linux starts a process with: argc, argv, no environment, and auxv."""
     strings = [os.fsencode(text) + b"\0" for text in (executable.name, *arguments)]
     block = _NOT_SO_RANDOM + b"".join(strings)
-    argv = [top - len(block) + len(_NOT_SO_RANDOM)]
-    for string in strings[:-1]:
-        argv.append(argv[-1] + len(string))
+    argv = list(accumulate(map(len, strings[:-1]), initial=top - len(block) + len(_NOT_SO_RANDOM)))
     extensions = machine.target.instruction_set.extensions
     auxv = {
         **dict(zip((_AT_PHDR, _AT_PHENT, _AT_PHNUM), executable.program_headers, strict=True)),
