@@ -95,10 +95,8 @@ def _delivered(
     campaign: Campaign, point: Point, findings: Findings, name: str, files: dict[str, Content]
 ) -> Json:
     """Adds its target to the files, and its models if they were quantized."""
-    described, target = (
-        _described(campaign, point, findings),
-        Target.model_validate_json(findings["target"]),
-    )
+    described = _described(campaign, point, findings)
+    target = Target.model_validate_json(findings["target"])
     summary = ", ".join(f"{key} {value}" for key, value in described["choices"].items())
     text = target_text(target.model_copy(update={"name": name, "summary": summary}))
     files[f"{name}.toml"] = Content.of_text(text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from math import inf, isfinite
 from numbers import Real
 
@@ -65,8 +65,8 @@ class Limits:
     def excesses(self, figures: Figures, accuracy: Accuracy) -> dict[str, float]:
         """For each limit that is broken, the figure over it."""
         found = figures.latency_s, figures.power_mw, figures.area_mm2, accuracy.loss, accuracy.error
-        pairs = zip((each.name for each in fields(self)), found, vars(self).values(), strict=True)
-        return {name: x / (limit or 1e-9) for name, x, limit in pairs if x > limit}
+        pairs = zip(vars(self).items(), found, strict=True)
+        return {name: x / (limit or 1e-9) for (name, limit), x in pairs if x > limit}
 
     def admits(self, accuracy: Accuracy) -> bool:
         return accuracy.loss <= self.loss and accuracy.error <= self.error
@@ -80,10 +80,9 @@ def _limit(name: str, given: float | str) -> float:
     value = given
     if isinstance(given, str) and name in _MEASURES:
         measure, scale = _MEASURES[name]
+        plain = given.replace("²", "2").replace("^", "").replace("µ", "u")
         try:
-            value = (
-                measure.parse(given.replace("²", "2").replace("^", "").replace("µ", "u")) * scale
-            )
+            value = measure.parse(plain) * scale
         except ValueError as error:
             raise Error(f"--max-{name}: {error}") from None
     if not (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil, floor, log10
 from typing import Any
@@ -44,9 +44,7 @@ def pareto_plot(report: Mapping[str, Any]) -> str:
 
     def axis(title: str, key: str, limit: str, length: int, scale: float = 1) -> Axis:
         bound = report["limits"].get(limit)
-        values: Sequence[float] = [x[key] for x in (*report["designs"], *chosen)] + [bound] * bool(
-            bound
-        )
+        values = [each[key] for each in (*report["designs"], *chosen)] + ([bound] if bound else [])
         low, high = (log10(end(values) * scale) for end in (min, max))
         margin = max(_MARGIN * (high - low), 0.02)
         return Axis(title, key, scale, bound, low - margin, high + margin, length)

@@ -35,10 +35,8 @@ _BEYOND = 0.1
 class Surrogate:
     def __init__(self, space: Space, simulated: Mapping[Point, Figures]) -> None:
         self._space, points = space, [*simulated]
-        table, terms = (
-            np.array([each.as_array() for each in simulated.values()]),
-            space.terms(points),
-        )
+        table = np.array([each.as_array() for each in simulated.values()])
+        terms = space.terms(points)
         self._weights = np.array([nnls(terms / x[:, None], np.ones(len(x)))[0] for x in table.T]).T
         residuals = np.log(table) - self._trend(points)
         self._models = [_fitted(space.features(points), column) for column in residuals.T]
@@ -89,10 +87,11 @@ class Search:
         random = np.random.default_rng([self.seed, len(self.found)])
         candidates = [*self.space.sample(random, _CANDIDATES), *self._neighbours()]
         candidates = [point for point in dict.fromkeys(candidates) if point not in self.found]
-        is_early = len(self.simulated) < sum(size > 1 for size in self.space.shape) + 2
         if not candidates:
             return []
-        return (self._far_apart if is_early else self._promising)(candidates, count, random)
+        if len(self.simulated) < sum(size > 1 for size in self.space.shape) + 2:
+            return self._far_apart(candidates, count)
+        return self._promising(candidates, count, random)
 
     def _neighbours(self) -> list[Point]:
         return [
@@ -110,9 +109,7 @@ class Search:
             None,
         )
 
-    def _far_apart(
-        self, candidates: list[Point], count: int, _: np.random.Generator
-    ) -> list[Point]:
+    def _far_apart(self, candidates: list[Point], count: int) -> list[Point]:
         """From the middle of the space on."""
         features, chosen = self.space.features(candidates), list[Point]()
         while len(chosen) < count:
@@ -183,13 +180,9 @@ class Search:
 
     def surrogate_error(self) -> float | None:
         """In percent, over the figures of the designs that it foresaw."""
-        pairs = [
-            (self.foreseen[x], y.as_array())
-            for x, y in self.simulated.items()
-            if x in self.foreseen
+        errors = [
+            abs(self.foreseen[point] / figures.as_array() - 1)
+            for point, figures in self.simulated.items()
+            if point in self.foreseen
         ]
-        return (
-            100 * float(np.mean([abs(said / found - 1) for said, found in pairs]))
-            if pairs
-            else None
-        )
+        return 100 * float(np.mean(errors)) if errors else None

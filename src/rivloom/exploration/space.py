@@ -56,7 +56,8 @@ class Space:
         following = {
             key: x for key, x in _following(self._base, fields) if key not in self.settings
         }
-        target = self._loaded(fields := following | fields)
+        fields = following | fields
+        target = self._loaded(fields)
         if target.instruction_set.elen and target.core.datapath > target.vlen:
             raise Error(
                 f"a core.datapath of {target.core.datapath} is wider than a vlen of {target.vlen}"
@@ -104,12 +105,10 @@ class Space:
         columns = [np.ones((len(points), 1))]
         for values, at in zip(self.knobs.values(), np.array(points).T, strict=True):
             numbers = np.array([_number(value) for value in values])
-            own = (
-                (numbers / numbers.max())[:, None] ** [-2, -1, 1, 2]
-                if numbers.all()
-                else np.eye(len(values))
-            )
-            columns.append(own[at])
+            if numbers.all():
+                columns.append((numbers[at, None] / numbers.max()) ** [-2, -1, 1, 2])
+            else:
+                columns.append(np.eye(len(values))[at])
         return np.hstack(columns)
 
 
@@ -138,10 +137,8 @@ def _following(base: Target, fields: Mapping[str, Any]) -> Iterator[tuple[str, o
     for name, engine in base.accelerator.items():
         if isinstance(side := fields.get(f"accelerator.{name}.array"), int):
             yield f"accelerator.{name}.depthwise", engine.depthwise * side // engine.array
-            yield (
-                f"accelerator.{name}.bandwidth",
-                RATE.format(engine.bandwidth * side / engine.array),
-            )
+            bandwidth = engine.bandwidth * side / engine.array
+            yield f"accelerator.{name}.bandwidth", RATE.format(bandwidth)
 
 
 def _instructions_without(target: Target, without: str) -> list[str]:

@@ -31,11 +31,9 @@ class Variant:
 def default_precisions(target: Target, has_calibration: bool) -> list[str]:
     if not has_calibration:
         return [AS_GIVEN]
-    return (
-        [*target.engine.types]
-        if target.engine and target.engine.types
-        else [FLOAT, "fp16", "int8", "int4"]
-    )
+    if target.engine and target.engine.types:
+        return [*target.engine.types]
+    return [FLOAT, "fp16", "int8", "int4"]
 
 
 def variants_of(
@@ -76,21 +74,21 @@ def _as_it_is(part: Part) -> Workload:
 
     source = part.model
     if isinstance(source, Path) and source.suffix.lower() != ".onnx":
-        return Workload(
-            _name_of(part), source.suffix.lower(), source.read_bytes(), part.all_bindings
-        )
-    model = onnx.load(source) if isinstance(source, Path) else source  # with any external data
-    return Workload(
-        _name_of(part), ".onnx", model.SerializeToString(deterministic=True), part.all_bindings
-    )
+        suffix, content = source.suffix.lower(), source.read_bytes()
+    else:
+        model = onnx.load(source) if isinstance(source, Path) else source  # with any external data
+        suffix, content = ".onnx", model.SerializeToString(deterministic=True)
+    return Workload(_name_of(part), suffix, content, part.all_bindings)
 
 
 def _quantized(part: Part, options: Options, target: Target) -> Variant:
     quantization = Quantization(part.source, options, target, part.all_bindings)
     result = quantization.result()
     found, content = result.report["accuracy"], result.model.SerializeToString(deterministic=True)
-    loss = 100 - found["agreement"] if found["agreement"] is not None else 0
-    loss = found["float_top1"] - found["top1"] if found["top1"] is not None else loss
+    if found["top1"] is not None:
+        loss = found["float_top1"] - found["top1"]
+    else:
+        loss = 0 if found["agreement"] is None else 100 - found["agreement"]
     return Variant(
         (Workload(_name_of(part), ".onnx", content, quantization.bindings),),
         Accuracy(loss, max(found["output_errors"].values(), default=0)),

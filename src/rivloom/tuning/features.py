@@ -11,13 +11,12 @@ from rivloom.expr import Array
 from rivloom.targets import Target
 from rivloom.tuning.space import Point, Space
 
-_AXES = ("rows", "columns", "depth")
 _LEVELS = (1, 2, 3)
 
-SHAPE = tuple(_AXES)
+SHAPE = ("rows", "columns", "depth")
 PLAIN = (
     *SHAPE,
-    *(f"{size} {axis}" for size in ("block", "tile") for axis in _AXES),
+    *(f"{size} {axis}" for size in ("block", "tile") for axis in SHAPE),
     *("order", "prefetch", "operations", "block size"),
     *("tile/block rows", "tile/block columns", "tile/block depth", "block/whole depth"),
     *("branch", "branch size"),
@@ -46,21 +45,15 @@ class Features:
         return np.array([self._known[point] for point in points]).reshape(-1, len(NAMES))
 
     def _computed(self, point: Point) -> list[float]:
+        """In the order of `NAMES`."""
         estimate = self._space.estimate(point)
         tiling, cycles = estimate.tiling, max(estimate.cycles, 1)
         whole, block, tile = ([log(max(n, 1)) for n in sizes] for sizes in tiling[:3])
         branch = [*self._space.branch_knobs(point), 0, 0]
         fetches = [each.fetches / cycles for each in estimate.traffic] + [0] * len(_LEVELS)
         return [
-            *(
-                *whole,
-                *block,
-                *tile,
-                tiling.order,
-                log(1 + tiling.prefetch),
-                sum(whole),
-                sum(block),
-            ),
+            *(*whole, *block, *tile),
+            *(tiling.order, log(1 + tiling.prefetch), sum(whole), sum(block)),
             *(*(t - b for t, b in zip(tile, block, strict=True)), block[2] - whole[2]),
             *(branch[0], log(1 + branch[1])),
             *(log(cycles / self.reference), estimate.stalls / cycles),

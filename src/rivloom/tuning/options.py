@@ -12,8 +12,8 @@ from typing import Any, TypedDict
 from rivloom.errors import Error, suggestion
 
 SIMULATOR = "sim"
-CYCLES, ENERGY, _ = OBJECTIVES = "cycles", "energy", "energy-delay"
-_IN_FLIGHT = 8
+CYCLES, ENERGY = "cycles", "energy"
+OBJECTIVES = CYCLES, ENERGY, "energy-delay"
 
 
 class TuningKeywords(TypedDict, total=False):
@@ -45,7 +45,7 @@ class TuningOptions:
     seed: int = 0
     jobs: int | None = None
     cluster: str | None = None
-    in_flight: int = _IN_FLIGHT
+    in_flight: int = 8
     """How many trials are proposed ahead of their results. The outcome depends on this, and not on
     the number of workers."""
     trial_timeout: float | None = None

@@ -54,8 +54,9 @@ def build(
     routines: Sequence[Routine], max_ram: int | None, choices_for: Callable[[str], Choices | None]
 ) -> Built:
     """`choices_for` is given each kernel's key."""
-    built = Built(*generate(routines, max_ram, guide := _Recorded(choices_for)))
-    built = replace(built, is_as_recorded=not guide.refusals, choices=guide.given)
+    guide = _Recorded(choices_for)
+    compiled, steps = generate(routines, max_ram, guide)
+    built = Built(compiled, steps, is_as_recorded=not guide.refusals, choices=guide.given)
     titles = {step.problem: step.title for step in reversed(built.steps)}
     return built.with_notices(
         [
@@ -82,7 +83,8 @@ def build_from_records(
 
     def best_for(kernel: str) -> Choices | None:
         trials = records.trials(target=target, objective=objective, kernel=kernel)
-        known.update([kernel] if trials else [])
+        if trials:
+            known.add(kernel)
         return _best([trial for trial in trials if trial.runner == trials[-1].runner])
 
     built = build([Routine("", prepared)], max_ram, best_for)

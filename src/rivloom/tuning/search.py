@@ -38,16 +38,17 @@ class Search:
         """None once the strategy or the space has no more."""
         self.generator = np.random.default_rng([*self.seed, len(self.taken)])
         point = strategy(self) if len(self.taken) < self.space.size else None
-        self.taken.update([] if point is None else [point])
+        if point is not None:
+            self.taken.add(point)
         return point
 
     def tell(self, point: Point, cost: float) -> None:
         self.taken.add(point)
         self.costs[point] = cost
         if cost < inf:
-            self.model.learn(self.features.of([point])[0], self.relative(cost))
+            self.model.learn(self.features.of([point])[0], self._relative(cost))
 
-    def relative(self, cost: float) -> float:
+    def _relative(self, cost: float) -> float:
         return log(max(cost, 1) / self.features.reference)
 
     @property
@@ -60,7 +61,7 @@ class Search:
     @property
     def observed(self) -> Array:
         """The relative cost of each trial."""
-        values = np.array([self.relative(cost) for cost in self.costs.values()])
+        values = np.array([self._relative(cost) for cost in self.costs.values()])
         return np.asarray(np.minimum(values, values[values < inf].max(initial=0) + _FAILURE))
 
     @property

@@ -147,11 +147,10 @@ class Space:
 
     def nearest(self, positions: Array) -> list[Point]:
         """The legal point for each position: in the nearest branch, each menu's nearest option."""
-        apart = [
-            sum((self._nearest(f, positions)[0] for f in branch if f.decision.menu.branches), 0.0)
-            + np.zeros(len(positions))
-            for branch in self._branches
-        ]
+        apart = np.zeros((len(self._branches), len(positions)))
+        for number, branch in enumerate(self._branches):
+            for fork in (factor for factor in branch if factor.decision.menu.branches):
+                apart[number] += self._nearest(fork, positions)[0]
         numbers, points = np.argmin(apart, axis=0), [0] * len(positions)
         for number in set(numbers.tolist()):
             members = np.flatnonzero(numbers == number)
@@ -175,10 +174,9 @@ class Space:
     def restricted(self, points: Iterable[Point]) -> Space:
         """With only the options that those points take, the default's among them."""
         kept: dict[int, set[int]] = {}
-        for factor, row in (
-            each for point in (self.default, *points) for each in self._rows(point)
-        ):
-            kept.setdefault(id(factor), set()).add(row)
+        for point in (self.default, *points):
+            for factor, row in self._rows(point):
+                kept.setdefault(id(factor), set()).add(row)
         branches = (branch for branch in self._branches if id(branch[0]) in kept)
         return Space(
             [[replace(f, table=f.table[sorted(kept[id(f)])]) for f in b] for b in branches]
@@ -193,7 +191,8 @@ def _between(values: Any, ends: Array) -> Array:
 
 def _branches(problem: Problem, selector: Selector, fixed: Choices) -> Iterator[list[_Factor]]:
     """Those that follow from the menus that are fixed, the default's first."""
-    solve(replace(problem, chooser=(chooser := Chooser(fixed))), selector)
+    chooser = Chooser(fixed)
+    solve(replace(problem, chooser=chooser), selector)
     decisions = chooser.decisions
     yield [_Factor.of(name, decision) for name, decision in decisions.items()]
     fixed = dict(fixed)

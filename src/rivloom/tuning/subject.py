@@ -104,11 +104,8 @@ class Bench:
     def _constant(self, tensor: Tensor, values: Array, generator: np.random.Generator) -> Array:
         shape = [greatest(size) for size in tensor.type.shape]
         if values.size == greatest(tensor.size):
-            return (
-                np.broadcast_to(values, shape)
-                if values.ndim == len(shape)
-                else values.reshape(shape)
-            )
+            has_axes = values.ndim == len(shape)
+            return np.broadcast_to(values, shape) if has_axes else values.reshape(shape)
         return self._view(values[generator.integers(0, values.size, greatest(tensor.size))], tensor)
 
     def _interpreted(self, inputs: Sequence[Array]) -> Array:

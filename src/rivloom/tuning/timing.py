@@ -24,11 +24,8 @@ def cost_of(run: Result | LayerResult, objective: str) -> float:
     """For energy-delay the root of the product, which like the others doubles with the work."""
     if objective == CYCLES or run.energy is None:
         return run.cycles or 0
-    return (
-        run.energy.total_pj
-        if objective == ENERGY
-        else sqrt(run.energy.total_pj * (run.cycles or 0))
-    )
+    energy = run.energy.total_pj
+    return energy if objective == ENERGY else sqrt(energy * (run.cycles or 0))
 
 
 def bundle_for_timing(compiled: Compiled) -> Bundle:
