@@ -20,7 +20,7 @@ from rivloom.targets import Target, target_text
 from rivloom.targets.buildable import has_rtl
 
 _FAILURES_SHOWN = 3
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 
 def concluded(campaign: Campaign, base: Target) -> Exploration:
@@ -82,7 +82,7 @@ def _best(campaign: Campaign, findings: Mapping[Point, Findings]) -> list[Point]
     return sorted((within[at] for at in undominated([*costs.values()])), key=costs.__getitem__)
 
 
-def _described(campaign: Campaign, point: Point, findings: Findings) -> Json:
+def _described(campaign: Campaign, point: Point, findings: Findings) -> _Json:
     return {
         "choices": campaign.search.space.choices(point),
         **findings["figures"],
@@ -93,7 +93,7 @@ def _described(campaign: Campaign, point: Point, findings: Findings) -> Json:
 
 def _delivered(
     campaign: Campaign, point: Point, findings: Findings, name: str, files: dict[str, Content]
-) -> Json:
+) -> _Json:
     """Adds its target to the files, and its models if they were quantized."""
     described = _described(campaign, point, findings)
     target = Target.model_validate_json(findings["target"])

@@ -13,7 +13,7 @@ _WIDTH, _HEIGHT, _MARGIN, _MOST_TICKS = 380, 300, 0.08, 7
 
 
 @dataclass(frozen=True)
-class Axis:
+class _Axis:
     title: str
     key: str
     scale: float
@@ -42,12 +42,12 @@ class Axis:
 def pareto_plot(report: Mapping[str, Any]) -> str:
     chosen = report["front"] or [report["nearest"]]
 
-    def axis(title: str, key: str, limit: str, length: int, scale: float = 1) -> Axis:
+    def axis(title: str, key: str, limit: str, length: int, scale: float = 1) -> _Axis:
         bound = report["limits"].get(limit)
         values = [each[key] for each in (*report["designs"], *chosen)] + ([bound] if bound else [])
         low, high = (log10(end(values) * scale) for end in (min, max))
         margin = max(_MARGIN * (high - low), 0.02)
-        return Axis(title, key, scale, bound, low - margin, high + margin, length)
+        return _Axis(title, key, scale, bound, low - margin, high + margin, length)
 
     return render(
         "pareto.svg",

@@ -12,7 +12,7 @@ from rivloom.exploration.plot import pareto_plot
 from rivloom.output.content import Content
 from rivloom.output.folder import write_listed_folder
 
-MANIFEST, PLOT, FORMAT_VERSION = "exploration.json", "pareto.svg", 1
+MANIFEST, _PLOT, FORMAT_VERSION = "exploration.json", "pareto.svg", 1
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,5 +31,5 @@ class Exploration:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the folder, whole or not at all. Files of your own in it stay."""
-        files = {**self._files, PLOT: Content.of_text(pareto_plot(self.report))}
+        files = {**self._files, _PLOT: Content.of_text(pareto_plot(self.report))}
         write_listed_folder(Path(folder), files, MANIFEST, self.report)

@@ -20,7 +20,7 @@ from rivloom.targets.quantities import BYTES, CYCLES, HERTZ, RATE, Measure
 
 Point = tuple[int, ...]
 """The position of each knob's value."""
-PRECISION, WITHOUT, NOTHING = "precision", "without", "nothing"
+PRECISION, _WITHOUT, _NOTHING = "precision", "without", "nothing"
 _MOST_DESIGNS, _ATTEMPTS = 10**15, 100
 
 
@@ -29,7 +29,7 @@ class Space:
     base: str | os.PathLike[str]
     settings: Mapping[str, object]
     knobs: Mapping[str, Sequence[Any]]
-    """By a target's dotted key, or `PRECISION`, or `WITHOUT`."""
+    """By a target's dotted key, or `PRECISION`, or `_WITHOUT`."""
 
     def __post_init__(self) -> None:
         for key, values in self.knobs.items():
@@ -52,7 +52,7 @@ class Space:
     def target(self, point: Point) -> Target:
         """Raises `Error` if its values do not go together."""
         choices = self.choices(point)
-        fields = {key: value for key, value in choices.items() if key not in (PRECISION, WITHOUT)}
+        fields = {key: value for key, value in choices.items() if key not in (PRECISION, _WITHOUT)}
         following = {
             key: x for key, x in _following(self._base, fields) if key not in self.settings
         }
@@ -62,7 +62,7 @@ class Space:
             raise Error(
                 f"a core.datapath of {target.core.datapath} is wider than a vlen of {target.vlen}"
             )
-        if (without := choices.get(WITHOUT, NOTHING)) == NOTHING:
+        if (without := choices.get(_WITHOUT, _NOTHING)) == _NOTHING:
             return target
         return self._loaded(fields | {"instructions": _instructions_without(target, without)})
 
@@ -183,5 +183,5 @@ def default_knobs(target: Target) -> dict[str, list[Any]]:
     blocks = blocks_of(target)
     optional = ["vector_float_divider", *["vector_floats", "vectors"] * bool(target.engine)]
     if spare := [name for name in optional if name in blocks]:
-        knobs[WITHOUT] = [NOTHING, *spare]
+        knobs[_WITHOUT] = [_NOTHING, *spare]
     return knobs

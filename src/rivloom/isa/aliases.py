@@ -18,7 +18,7 @@ ALIAS_KINDS = (
 """The names that say what shape an alias's operand has. Any other ends at a comma."""
 
 
-def mnemonics_in(alias: Alias) -> list[str]:
+def _mnemonics_in(alias: Alias) -> list[str]:
     return [part.strip().partition(" ")[0] for part in alias.meaning.split(";")]
 
 
@@ -36,7 +36,7 @@ def printed_aliases(isa: InstructionSet) -> dict[str, list[Alias]]:
     """By the mnemonic of the one instruction that they mean."""
     table = defaultdict(list)
     for alias in _available(isa):
-        if alias.printed and len(meant := mnemonics_in(alias)) == 1:
+        if alias.printed and len(meant := _mnemonics_in(alias)) == 1:
             table[meant[0]].append(alias)
     return dict(table)
 
@@ -46,7 +46,8 @@ def _available(isa: InstructionSet) -> list[Alias]:
     return [
         alias
         for alias in isa.description.aliases
-        if alias.needs <= features and all(name in isa.instructions for name in mnemonics_in(alias))
+        if alias.needs <= features
+        and all(name in isa.instructions for name in _mnemonics_in(alias))
     ]
 
 

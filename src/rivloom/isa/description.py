@@ -27,10 +27,10 @@ from rivloom.isa.instruction import (
 from rivloom.isa.registers import REGISTER_NUMBERS
 from rivloom.isa.short_forms import shortened
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 BUILT_IN = tuple(sorted((Path(__file__).parent / "descriptions").glob("*.isa")))
 
-Row = dict[str, ast.expr]
+_Row = dict[str, ast.expr]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _KINDS = {kind.value: kind for kind in Kind}
@@ -94,7 +94,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.lower().split())
 
 
-def _options(keywords: Sequence[ast.keyword]) -> Row:
+def _options(keywords: Sequence[ast.keyword]) -> _Row:
     return {keyword.arg or "": keyword.value for keyword in keywords}
 
 
@@ -106,7 +106,7 @@ class _Reader:
         self._report = report
         self._file = ""
         self._extension = frozenset[str]()
-        self._tables: dict[str, list[Row]] = {}
+        self._tables: dict[str, list[_Row]] = {}
         self._helpers: dict[str, ast.expr | ast.FunctionDef] = {}
 
     def read(self, file: str, text: str) -> None:
@@ -128,7 +128,7 @@ class _Reader:
             case ast.Expr(ast.Constant(str())):
                 pass
             case ast.Assign([ast.Name("format_version")], ast.Constant(version)):
-                if version != FORMAT_VERSION:
+                if version != _FORMAT_VERSION:
                     raise ValueError(f"format_version {version!r} needs a newer Rivloom")
             case ast.Expr(ast.Call(ast.Name("extension"), [name], keywords)):
                 self._declare(_text(name, {}), _options(keywords))
@@ -147,7 +147,7 @@ class _Reader:
             case _:
                 raise ValueError("expected an instruction, a helper, a table, extension or alias")
 
-    def _declare(self, name: str, options: Row) -> None:
+    def _declare(self, name: str, options: _Row) -> None:
         implied = _words(_text(options.pop("implies", ast.Constant("")), {}))
         if "includes" in options:
             self.description.borrowed[name.lower()] = _words(_text(options.pop("includes"), {}))
@@ -157,7 +157,7 @@ class _Reader:
         extensions[name.lower()] = extensions.get(name.lower(), frozenset()) | implied
         self._extension = _words(name)
 
-    def _alias(self, spelling: ast.expr, meaning: ast.expr, options: Row) -> None:
+    def _alias(self, spelling: ast.expr, meaning: ast.expr, options: _Row) -> None:
         for name in options.keys() - {"each", "needs", "printed"}:
             raise ValueError(f"alias takes no {name!r}")
         for cells in self._family(options):
@@ -169,11 +169,11 @@ class _Reader:
             needs = _words(_text(row["needs"], row))
             self.description.aliases.append(Alias(*texts, needs, _flag(row, "printed")))
 
-    def _family(self, options: Row) -> list[Row]:
+    def _family(self, options: _Row) -> list[_Row]:
         """Takes `each` out of the options, and gives its rows. A lone record has one, empty."""
         return self._rows(options.pop("each")) if "each" in options else [{}]
 
-    def _rows(self, table: ast.expr) -> list[Row]:
+    def _rows(self, table: ast.expr) -> list[_Row]:
         """Tables join with `+`, and `*` pairs every row of one with every row of the other."""
         match table:
             case ast.Name(name):
@@ -226,7 +226,7 @@ class _Reader:
             )
 
     def _short_forms(
-        self, syntax: ast.expr, pattern: ast.expr, options: Row, line: int
+        self, syntax: ast.expr, pattern: ast.expr, options: _Row, line: int
     ) -> Iterator[Instruction]:
         """Options that are not a short form's own say what becomes of the full form's operands."""
         for cells in self._family(options):
@@ -254,11 +254,11 @@ class _Reader:
                 return each
         raise ValueError(f"a short form must be `of` an earlier instruction, not of {mnemonic!r}")
 
-    def _needs(self, row: Row) -> frozenset[str]:
+    def _needs(self, row: _Row) -> frozenset[str]:
         return self._extension | _words(_text(row["needs"], row) if "needs" in row else "")
 
 
-def _mapping(row: Row, option: str) -> list[tuple[ast.expr | None, ast.expr]]:
+def _mapping(row: _Row, option: str) -> list[tuple[ast.expr | None, ast.expr]]:
     match row.get(option):
         case None:
             return []
@@ -267,7 +267,7 @@ def _mapping(row: Row, option: str) -> list[tuple[ast.expr | None, ast.expr]]:
     raise ValueError(f"{option} must be written as {{key: value}}")
 
 
-def _needs_at(row: Row) -> dict[int, frozenset[str]]:
+def _needs_at(row: _Row) -> dict[int, frozenset[str]]:
     return {_number(sew): _words(_text(names, row)) for sew, names in _mapping(row, "needs_at")}
 
 
@@ -277,7 +277,7 @@ def _number(source: ast.expr | None) -> int:
     return source.value
 
 
-def _with_reserved(operands: tuple[Operand, ...], row: Row) -> tuple[Operand, ...]:
+def _with_reserved(operands: tuple[Operand, ...], row: _Row) -> tuple[Operand, ...]:
     by_name = {operand.name: operand for operand in operands}
     for key, value in _mapping(row, "reserved"):
         if not isinstance(key, ast.Name) or key.id not in by_name:
@@ -288,11 +288,11 @@ def _with_reserved(operands: tuple[Operand, ...], row: Row) -> tuple[Operand, ..
     return tuple(by_name.values())
 
 
-def _flag(row: Row, option: str) -> bool:
+def _flag(row: _Row, option: str) -> bool:
     return option in row and bool(ast.literal_eval(row[option]))
 
 
-def _joined(first: Row, second: Row) -> Row:
+def _joined(first: _Row, second: _Row) -> _Row:
     """The second row's cells win, except that `needs` adds up."""
     row = first | second
     if "needs" in first and "needs" in second:
@@ -300,7 +300,7 @@ def _joined(first: Row, second: Row) -> Row:
     return row
 
 
-def _text(source: ast.expr, row: Row) -> str:
+def _text(source: ast.expr, row: _Row) -> str:
     """A string, with each `{column}` of the row filled in."""
     if not (isinstance(source, ast.Constant) and isinstance(source.value, str)):
         raise ValueError(f"expected a string, not {ast.unparse(source)}")

@@ -32,7 +32,7 @@ _UNLOADED = (".note", ".comment", ".debug")
 _MAX_SPACE = 1 << 28
 
 
-class UnplacedError(Exception):
+class _UnplacedError(Exception):
     """A value depends on an address, or on a symbol that is yet to be defined."""
 
 
@@ -96,7 +96,7 @@ class Source:
     def _constant(self, name: str) -> Value:
         found = self.definition(name, self._piece)
         if found is None or not isinstance(found.meaning, int):
-            raise UnplacedError
+            raise _UnplacedError
         return Value(found.meaning)
 
     def _read(self, statement: Statement) -> None:
@@ -118,7 +118,7 @@ class Source:
     def _emit(self, make: Callable[[Symbols], Content]) -> None:
         try:
             self._piece.content = make(self._constants)
-        except UnplacedError:
+        except _UnplacedError:
             self._piece.make = make
 
     def _label(self, name: str) -> None:
@@ -136,7 +136,7 @@ class Source:
             raise Error(f"{name} is already a label")
         try:
             meaning: int | str = evaluate(text, self._constants).number
-        except UnplacedError:
+        except _UnplacedError:
             meaning = text
         self.definitions[name].append(Definition(self._piece, meaning))
 
@@ -172,7 +172,7 @@ class Source:
         texts = [text.strip() for text in operands.split(",")]
         try:
             return [evaluate(t, self._constants).number if t else None for t in [*texts, "", ""]]
-        except UnplacedError:
+        except _UnplacedError:
             raise Error(f"{directive} takes only constants that are defined before it") from None
 
     def _align(self, directive: str, operands: str) -> None:

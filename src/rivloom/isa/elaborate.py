@@ -36,7 +36,7 @@ from rivloom.isa.instruction import (
     Operand,
 )
 
-Names = dict[str, Any]
+_Names = dict[str, Any]
 
 _OPERATORS: dict[type[ast.AST], tuple[str, Callable[[Any, Any], Any]]] = {
     ast.Add: ("add", operator.add),
@@ -158,7 +158,7 @@ def _field_of(name: str, dtype: DType, field: int) -> Expr:
 
 
 @cache
-def _vocabulary(xlen: int) -> Names:
+def _vocabulary(xlen: int) -> _Names:
     """The types, state and functions that every record can name."""
     word = integer(xlen)
     return {
@@ -221,7 +221,7 @@ class _Elaborator:
             raise ValueError(f"the type of {operand.name} is not a type")
         return found
 
-    def block(self, statements: Sequence[ast.stmt], names: Names, in_lanes: bool) -> Behaviour:
+    def block(self, statements: Sequence[ast.stmt], names: _Names, in_lanes: bool) -> Behaviour:
         result: list[Statement] = []
         for statement in statements:
             try:
@@ -230,7 +230,7 @@ class _Elaborator:
                 raise self.fault(statement, error) from None
         return tuple(result)
 
-    def _statement(self, source: ast.stmt, names: Names, in_lanes: bool) -> Behaviour:
+    def _statement(self, source: ast.stmt, names: _Names, in_lanes: bool) -> Behaviour:
         match source:
             case ast.Pass() | ast.Expr(ast.Constant()):
                 return ()
@@ -266,7 +266,7 @@ class _Elaborator:
         return () if effect is None else (effect,)
 
     def _repeated(
-        self, name: str, count: Any, body: Sequence[ast.stmt], names: Names, in_lanes: bool
+        self, name: str, count: Any, body: Sequence[ast.stmt], names: _Names, in_lanes: bool
     ) -> Behaviour:
         """A loop, written out. In one over `field`, a segment operand stands for that field."""
         if not isinstance(count, int) or count > _MOST_REPEATS:
@@ -281,7 +281,7 @@ class _Elaborator:
         return result
 
     def _assignment(
-        self, source: ast.expr, value: Any, names: Names, in_lanes: bool
+        self, source: ast.expr, value: Any, names: _Names, in_lanes: bool
     ) -> Statement | None:
         if isinstance(source, ast.Name) and source.id in (*_STATE, "pc", "next_pc"):
             raise ValueError(f"cannot assign to {source.id}")
@@ -298,7 +298,7 @@ class _Elaborator:
             raise ValueError(f"{ast.unparse(source)} is {target.dtype}, but gets {value.dtype}")
         return Set(target, value)
 
-    def value(self, source: ast.expr, names: Names) -> Any:
+    def value(self, source: ast.expr, names: _Names) -> Any:
         match source:
             case ast.Constant(constant):
                 return constant
@@ -330,7 +330,7 @@ class _Elaborator:
                 return self._call(self.value(function, names), values)
         raise ValueError(f"a behaviour cannot contain `{ast.unparse(source)[:40]}`")
 
-    def _lookup(self, name: str, names: Names) -> Any:
+    def _lookup(self, name: str, names: _Names) -> Any:
         if name in names:
             return names[name]
         if (bound := self._instruction.scope.get(name)) is not None:

@@ -19,7 +19,7 @@ BUILT_IN_PREFIX = "rivloom/"
 UNKNOWN_TO_COMPILERS = frozenset({"zvqdotq", "xnpu", "xgemmini"})
 """Extensions that they lack, or take only behind flags of their own until they are ratified."""
 ACCELERATOR_FUNCTIONS = ("await_accelerator", "npu", "gemmini")
-ELEMENT_NAMES = frozenset({"Int", "UInt", "Float", "BFloat", "SEW"})
+_ELEMENT_NAMES = frozenset({"Int", "UInt", "Float", "BFloat", "SEW"})
 
 
 class Kind(StrEnum):
@@ -127,7 +127,7 @@ class Instruction:
         """False for those, such as unit-stride loads, that see only the ratio of SEW to LMUL."""
         types = [operand.type for operand in self.operands if operand.type is not None]
         named = self._names(types)[0] | self._body_names[0]
-        return self.sew is not None or not ELEMENT_NAMES.isdisjoint(named)
+        return self.sew is not None or not _ELEMENT_NAMES.isdisjoint(named)
 
     @cached_property
     def reads(self) -> tuple[int, ...]:

@@ -45,7 +45,7 @@ class NoPatternError(Exception):
     """Part of an expression has no translation. The message says which."""
 
 
-def vector_type(dtype: DType, lanes: int) -> str:
+def _vector_type(dtype: DType, lanes: int) -> str:
     """`lanes` is how many there are for each 64 bits of VLEN."""
     return f"nxv{lanes}{'i1' if dtype is BOOL else dtype.name.replace('u', 'i')}"
 
@@ -128,7 +128,7 @@ class DagWriter:
 
     def _vector(self, value: Expr) -> str:
         op, dtype, args = value.op, value.dtype, value.args
-        llvm_type = vector_type(dtype, self.lanes)
+        llvm_type = _vector_type(dtype, self.lanes)
         if dtype.bits * self.lanes > 8 * 64 or dtype.bits > 64:
             raise NoPatternError(f"a group of more than 8 registers, or a vector of {dtype}")
         if value.varying and value in self.leaves:

@@ -58,7 +58,7 @@ _VTYPE = re.compile(r"(e\d+)(, mf?\d)?(, t[au])?(, m[au])?")
 
 
 @lru_cache(maxsize=1 << 14, typed=True)
-def format_operand(kind: Kind, value: Argument) -> str:
+def _format_operand(kind: Kind, value: Argument) -> str:
     if isinstance(value, str):
         return value
     if kind in FILES:
@@ -72,7 +72,7 @@ def format_operand(kind: Kind, value: Argument) -> str:
 
 def format_instruction(instruction: Instruction, values: Sequence[Argument]) -> str:
     spelt = {
-        operand.name: format_operand(operand.kind, value)
+        operand.name: _format_operand(operand.kind, value)
         for operand, value in zip(instruction.operands, values, strict=True)
     }
     if instruction.exact and (at := instruction.position_of(Kind.ROUNDING)) is not None:

@@ -17,7 +17,7 @@ from rivloom.rtl import sources, synthesis
 from rivloom.targets import Target, target_text
 from rivloom.targets.buildable import Design
 
-MANIFEST, FORMAT_VERSION = "rtl.json", 1
+MANIFEST, _FORMAT_VERSION = "rtl.json", 1
 
 
 def write_rtl(
@@ -37,7 +37,7 @@ def write_rtl(
     if image is not None:
         files[name] = readmemh_text(image.reshape(-1, 4))
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": _FORMAT_VERSION,
         "target": target.name,
         "array": design.array,
         "image": name or None,

@@ -11,7 +11,7 @@ from rivloom.output.templating import render
 from rivloom.rtl.yosys import run_yosys
 from rivloom.targets.buildable import Design
 
-NPU, CORE, MEMORIES, SOC, TESTBENCH = "npu.v", "picorv32.v", "memories.v", "soc.v", "testbench.v"
+NPU, _CORE, _MEMORIES, _SOC, TESTBENCH = "npu.v", "picorv32.v", "memories.v", "soc.v", "testbench.v"
 CORE_PARAMETERS = {
     "BARREL_SHIFTER": 1,
     "ENABLE_FAST_MUL": 1,
@@ -33,21 +33,21 @@ def sources(design: Design) -> dict[str, str]:
     """All that is synthesizable, by the names of its files."""
     require_extra("chip", "RTL", "amaranth", "pyosys", "pythondata_cpu_picorv32")
     return {
-        CORE: core(),
-        MEMORIES: memories(),
+        _CORE: core(),
+        _MEMORIES: memories(),
         NPU: _TIMESCALE + _npu(design),
-        SOC: _rendered(SOC, design=design, core_parameters=CORE_PARAMETERS),
+        _SOC: _rendered(_SOC, design=design, core_parameters=CORE_PARAMETERS),
     }
 
 
 def core() -> str:
     from pythondata_cpu_picorv32 import data_location
 
-    return Path(data_location, CORE).read_text("utf-8")
+    return Path(data_location, _CORE).read_text("utf-8")
 
 
 def memories() -> str:
-    return _fixed(MEMORIES)
+    return _fixed(_MEMORIES)
 
 
 def testbench(design: Design, image: str = "", tohost: int = 0) -> str:

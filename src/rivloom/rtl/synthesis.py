@@ -18,7 +18,7 @@ from rivloom.rtl import sources
 from rivloom.rtl.yosys import run_yosys
 from rivloom.targets.buildable import Design
 
-NPU, CORE = "rivloom_npu", "picorv32"
+_NPU, _CORE = "rivloom_npu", "picorv32"
 _REPEATED = "rivloom_column", "rivloom_requantizer"
 _MAPPING = "tee -o {0}.txt abc -liberty cells.lib -script +{1} {0}"
 _ABC = "&get,-n;&dch;&nf;&put;topo;buffer,-p;upsize;dnsize;stime,-p"
@@ -62,14 +62,14 @@ def synthesize_npu(design: Design, liberty: str) -> dict[str, Block]:
     keeping = f"setattr -mod -set keep_hierarchy 1 {' '.join(_REPEATED)}"
     with task("Synthesizing the NPU"):
         return _synthesized(
-            sources.sources(design)[sources.NPU], (NPU, *_REPEATED), keeping, liberty
+            sources.sources(design)[sources.NPU], (_NPU, *_REPEATED), keeping, liberty
         )
 
 
 def synthesize_core(liberty: str) -> dict[str, Block]:
     settings = " ".join(f"-set {name} {value}" for name, value in sources.CORE_PARAMETERS.items())
     with task("Synthesizing the core"):
-        return _synthesized(sources.core(), (CORE,), f"chparam {settings} {CORE}", liberty)
+        return _synthesized(sources.core(), (_CORE,), f"chparam {settings} {_CORE}", liberty)
 
 
 def total_area(blocks: dict[str, Block]) -> float:

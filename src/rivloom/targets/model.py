@@ -25,7 +25,7 @@ from rivloom.targets.table import Table, is_power_of_two
 from rivloom.targets.technology import Technology
 
 FORMAT_VERSION = 1
-MAX_PIPES = 15
+_MAX_PIPES = 15
 MAX_CACHES = 4
 MAX_MEMORIES = 8
 _LONG_LATENCY = 32
@@ -162,8 +162,8 @@ class Target(Table):
         used = {instruction.unit for instruction in self.instruction_set.description.instructions}
         for name in sorted(self.core.units.keys() - used):
             raise ValueError(f"no instruction uses core.units.{name}. {suggestion(name, used)}")
-        if len(self.core.pipes) > MAX_PIPES:
-            raise ValueError(f"core.units name more than {MAX_PIPES} pipes")
+        if len(self.core.pipes) > _MAX_PIPES:
+            raise ValueError(f"core.units name more than {_MAX_PIPES} pipes")
         return self
 
     @model_validator(mode="after")

@@ -11,8 +11,8 @@ from scipy.spatial.distance import cdist
 from rivloom.expr import Array
 from rivloom.tuning.features import ESTIMATE
 
-Predictor = Callable[[Array], Array]
-Fit = Callable[[Array, Array], Predictor]
+_Predictor = Callable[[Array], Array]
+Fit = Callable[[Array, Array], _Predictor]
 """Is given the features and the costs of the trials so far, of which there may be none."""
 
 _FEWEST_SAMPLES = 4
@@ -33,7 +33,7 @@ def _estimate(features: Array) -> Array:
     return features[:, ESTIMATE]
 
 
-def fit_linear(features: Array, costs: Array) -> Predictor:
+def fit_linear(features: Array, costs: Array) -> _Predictor:
     """By gradient descent on the squared error, with Nesterov's momentum."""
     if len(costs) < _FEWEST_SAMPLES:
         return _nothing
@@ -48,14 +48,14 @@ def fit_linear(features: Array, costs: Array) -> Predictor:
     return lambda others: (others - mean) / spread @ weights + costs.mean()
 
 
-def fit_trees(features: Array, costs: Array) -> Predictor:
+def fit_trees(features: Array, costs: Array) -> _Predictor:
     if len(costs) < _FEWEST_SAMPLES:
         return _nothing
     booster = xgboost.train(_BOOSTING, xgboost.DMatrix(features, costs, nthread=1), _TREES)
     return lambda others: np.asarray(booster.inplace_predict(others))
 
 
-def fit_hybrid(features: Array, costs: Array) -> Predictor:
+def fit_hybrid(features: Array, costs: Array) -> _Predictor:
     """Trees learn what the analytical model gets wrong, and are trusted near what they saw."""
     if len(costs) < _FEWEST_SAMPLES:
         return _estimate
@@ -83,7 +83,7 @@ class CostModel:
         self._fit = fit
         self._features: list[Array] = []
         self._costs: list[float] = []
-        self._predictor: Predictor | None = None
+        self._predictor: _Predictor | None = None
         self._fitted = 0
 
     def __len__(self) -> int:

@@ -22,9 +22,9 @@ PLAIN = (
     *("branch", "branch size"),
 )
 """What takes no model of the hardware: the 17 features of tiles and shapes, and the branch."""
-ANALYTICAL = ("estimate", "stalls", "intensity", *(f"fetches {level}" for level in _LEVELS))
+_ANALYTICAL = ("estimate", "stalls", "intensity", *(f"fetches {level}" for level in _LEVELS))
 MACHINE = ("vlen", "first cache", "last cache", "bandwidth")
-NAMES = (*PLAIN, *ANALYTICAL, *MACHINE)
+NAMES = (*PLAIN, *_ANALYTICAL, *MACHINE)
 ESTIMATE = NAMES.index("estimate")
 
 

@@ -13,7 +13,7 @@ from rivloom.errors import Error, suggestion
 
 SIMULATOR = "sim"
 CYCLES, ENERGY = "cycles", "energy"
-OBJECTIVES = CYCLES, ENERGY, "energy-delay"
+_OBJECTIVES = CYCLES, ENERGY, "energy-delay"
 
 
 class TuningKeywords(TypedDict, total=False):
@@ -80,8 +80,8 @@ class TuningOptions:
             )
         if self.runner != SIMULATOR and (self.cluster or (self.jobs or 1) > 1):
             raise Error("a board times one trial at a time. Leave out --cluster and --jobs.")
-        if self.objective not in OBJECTIVES:
-            hint = suggestion(str(self.objective), OBJECTIVES)
+        if self.objective not in _OBJECTIVES:
+            hint = suggestion(str(self.objective), _OBJECTIVES)
             raise Error(f"there is no objective {self.objective!r}. {hint}")
         if self.objective != CYCLES and self.runner != SIMULATOR:
             raise Error(f"--objective {self.objective} needs the simulator's counts, not a board")

@@ -12,7 +12,7 @@ from rivloom.isa.instruction import Instruction, Kind
 from rivloom.rtl.hardware.parts import one_of, wire
 from rivloom.targets.accelerator import NPU
 
-COMMAND_BITS, QUEUE_BITS = 7, 2
+COMMAND_BITS, _QUEUE_BITS = 7, 2
 _SET = "npu.set."
 
 
@@ -27,8 +27,8 @@ def _calls() -> dict[Instruction, tuple[Expr, ...]]:
     return calls
 
 
-CALLS = _calls()
-COMMANDS: dict[str, int] = {each.mnemonic: call[0].value for each, call in CALLS.items()}
+_CALLS = _calls()
+COMMANDS: dict[str, int] = {each.mnemonic: call[0].value for each, call in _CALLS.items()}
 REGISTERS = {name.removeprefix(_SET): n for name, n in COMMANDS.items() if name.startswith(_SET)}
 """The command that sets each."""
 
@@ -37,18 +37,18 @@ class Decoder(Elaboratable):
     def __init__(self, word: Value, rs1: Value) -> None:
         self._word, self._rs1 = word, rs1
         self.is_known, self.command = Signal(), Signal(COMMAND_BITS)
-        self.queue, self.value = Signal(QUEUE_BITS), Signal(32)
+        self.queue, self.value = Signal(_QUEUE_BITS), Signal(32)
 
     def elaborate(self, platform: object) -> Module:
         m, matches = Module(), {}
-        for instruction in CALLS:
+        for instruction in _CALLS:
             encoding, name = instruction.encoding, instruction.mnemonic.replace(".", "_")
             matches[instruction] = wire(
                 m, self._word & encoding.mask == encoding.match, f"is_{name}"
             )
         m.d.comb += self.is_known.eq(Cat(matches.values()).any())
         for at, output in enumerate((self.command, self.queue, self.value)):
-            choices = [(matches[x], self._argument(x, call[at])) for x, call in CALLS.items()]
+            choices = [(matches[x], self._argument(x, call[at])) for x, call in _CALLS.items()]
             m.d.comb += output.eq(one_of(choices))
         return m
 

@@ -16,7 +16,7 @@ CENTRED_BITS = 9
 """Of a byte less its zero point."""
 
 
-class Repeated(Component):
+class _Repeated(Component):
     name: str
 
     def __init__(self, members: dict[str, Member]) -> None:
@@ -38,7 +38,7 @@ class Repeated(Component):
         return m
 
 
-class Column(Repeated):
+class Column(_Repeated):
     """Multiplies a row of inputs by its weights, and adds the products in a tree. The next weights
     are loaded meanwhile: one at a time from `own`, or if `is_whole` all at once from `whole`."""
 
@@ -79,7 +79,7 @@ class Column(Repeated):
         return m
 
 
-class Requantizer(Repeated):
+class Requantizer(_Repeated):
     """One column's part of `npu.finish`. It holds the column's parameters, and uses each no later
     than four cycles for each row of them after it takes a sum. So the next may follow at once."""
 

@@ -11,7 +11,7 @@ from amaranth import Cat, ClockSignal, Const, Elaboratable, Instance, Module, Mu
 from amaranth.utils import ceil_log2
 
 Number: TypeAlias = Value | int
-COUNT_BITS = 29
+_COUNT_BITS = 29
 """A command has at most 2**28 elements."""
 
 
@@ -62,7 +62,7 @@ class Walker(Elaboratable):
 
     def __init__(self, loops: Sequence[Loop]) -> None:
         self.start, self.advance, self.valid = Signal(), Signal(), Signal()
-        self._loops = [Loop(Value.cast(total)[:COUNT_BITS], by) for total, by in loops]
+        self._loops = [Loop(Value.cast(total)[:_COUNT_BITS], by) for total, by in loops]
         self._left = [
             Signal.like(loop.total, name=f"left{at}", reset_less=True)
             for at, loop in enumerate(self._loops)

@@ -50,7 +50,7 @@ class Events(Elaboratable):
         return m
 
 
-class Unit(Protocol):
+class _Unit(Protocol):
     start: Value
     busy: Value
     """From the cycle after `start`."""
@@ -64,7 +64,7 @@ class Queue(Elaboratable):
         self.fifo = Fifo(entries, COMMAND_BITS + 32)
         self.command, self._value = self.fifo.first[:COMMAND_BITS], self.fifo.first[COMMAND_BITS:]
         self.registers = {name: Signal(32, name=name.replace(".", "_")) for name in REGISTERS}
-        self.units: Mapping[tuple[str, ...], Unit] = {}
+        self.units: Mapping[tuple[str, ...], _Unit] = {}
         """By the instructions that each carries out."""
         self._passes = events.passes(self.fifo.valid, self.command, self._value)
 

@@ -18,7 +18,7 @@ _MOST_BUFFERS = 1024
 _RIGHTS = READ | WRITE | EXECUTE
 
 
-class Errno(IntEnum):
+class _Errno(IntEnum):
     """Linux's numbers, which need not be the host's."""
 
     BADF = 9
@@ -36,7 +36,7 @@ class Exit(Exception):  # noqa: N818 - as with SystemExit, it is no error
 
 
 class _CallError(Exception):
-    def __init__(self, errno: Errno) -> None:
+    def __init__(self, errno: _Errno) -> None:
         self.errno = errno
 
 
@@ -49,9 +49,9 @@ class SystemCalls:
         self.missing: set[int] = set()
         """The numbers of the calls that were answered with ENOSYS."""
         self._calls: dict[int, Callable[..., int]] = {
-            29: lambda *_: -Errno.NOTTY,  # ioctl
-            57: lambda file, *_: 0 if file <= STDERR else -Errno.BADF,  # close
-            62: lambda *_: -Errno.SPIPE,  # lseek
+            29: lambda *_: -_Errno.NOTTY,  # ioctl
+            57: lambda file, *_: 0 if file <= STDERR else -_Errno.BADF,  # close
+            62: lambda *_: -_Errno.SPIPE,  # lseek
             63: self._read,
             64: self._write,
             65: self._readv,
@@ -72,7 +72,7 @@ class SystemCalls:
         """The result, or an error number negated. Arguments are unsigned."""
         if number not in self._calls:
             self.missing.add(number)
-            return -Errno.NOSYS
+            return -_Errno.NOSYS
         try:
             return self._calls[number](*arguments)
         except _CallError as error:
@@ -80,13 +80,13 @@ class SystemCalls:
 
     def _buffer(self, address: int, size: int, *, to_write: bool = False) -> Array:
         if (content := self._machine.space.bytes_at(address, size, to_write=to_write)) is None:
-            raise _CallError(Errno.FAULT)
+            raise _CallError(_Errno.FAULT)
         return content
 
     def _buffers(self, table: int, count: int) -> list[tuple[int, int]]:
         """The address and size of each `iovec` that is not empty."""
         if count > _MOST_BUFFERS:
-            raise _CallError(Errno.INVAL)
+            raise _CallError(_Errno.INVAL)
         record = struct.Struct(f"<2{self._word}")
         content = self._buffer(table, count * record.size).tobytes() if count else b""
         return [(address, size) for address, size in record.iter_unpack(content) if size]
@@ -99,7 +99,7 @@ class SystemCalls:
 
     def _scatter(self, file: int, spans: Sequence[tuple[int, int]]) -> int:
         if file != STDIN:
-            return -Errno.BADF
+            return -_Errno.BADF
         buffers = [self._buffer(*span, to_write=True) for span in spans]
         content = rest = self._streams.read(sum(map(len, buffers)))
         for buffer in buffers:
@@ -115,7 +115,7 @@ class SystemCalls:
 
     def _gather(self, file: int, spans: Sequence[tuple[int, int]]) -> int:
         if file not in (STDOUT, STDERR):
-            return -Errno.BADF
+            return -_Errno.BADF
         buffers = [self._buffer(*span) for span in spans]
         for buffer in buffers:
             self._streams.write(file, buffer.data)
@@ -150,18 +150,18 @@ def _signal(signal: int) -> int:
 def _memory_calls(pages: Pages) -> dict[int, Callable[..., int]]:
     def mmap(address: int, size: int, rights: int, flags: int, *_: int) -> int:
         if not flags & _MAP_ANONYMOUS:
-            return -Errno.BADF
+            return -_Errno.BADF
         place = address if flags & _MAP_FIXED else pages.find_room(size)
         if not size or (place or 0) % PAGE:
-            return -Errno.INVAL
-        return place if place and pages.map(place, size, rights & _RIGHTS) else -Errno.NOMEM
+            return -_Errno.INVAL
+        return place if place and pages.map(place, size, rights & _RIGHTS) else -_Errno.NOMEM
 
     def munmap(address: int, size: int, *_: int) -> int:
-        return 0 if size and not address % PAGE and pages.unmap(address, size) else -Errno.INVAL
+        return 0 if size and not address % PAGE and pages.unmap(address, size) else -_Errno.INVAL
 
     def mprotect(address: int, size: int, rights: int, *_: int) -> int:
         if address % PAGE:
-            return -Errno.INVAL
-        return 0 if pages.protect(address, size, rights & _RIGHTS) else -Errno.NOMEM
+            return -_Errno.INVAL
+        return 0 if pages.protect(address, size, rights & _RIGHTS) else -_Errno.NOMEM
 
     return {214: lambda end, *_: pages.move_break(end), 215: munmap, 222: mmap, 226: mprotect}
