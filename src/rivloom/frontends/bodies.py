@@ -15,7 +15,21 @@ from rivloom.graph.ir import Graph, Value
 _Builder = TypeVar("_Builder", bound=SymbolicBuilder)
 
 
-def captured_by(*bodies: Graph) -> list[Value]:
+def add_if(
+    builder: SymbolicBuilder, condition: Value, then: Graph, otherwise: Graph
+) -> tuple[Value, ...]:
+    captured = _captured_by(then, otherwise)
+    op = ops.If(_closed(then, captured), _closed(otherwise, captured))
+    return builder.add(op, condition, *captured)
+
+
+def add_loop(builder: SymbolicBuilder, body: Graph, initial: Sequence[Value]) -> tuple[Value, ...]:
+    """The first value that it carries says whether to go on, and is not among the results."""
+    captured = _captured_by(body)
+    return builder.add(ops.Loop(_closed(body, captured)), *initial, *captured)[1:]
+
+
+def _captured_by(*bodies: Graph) -> list[Value]:
     """The values that the bodies read and do not define."""
     found: dict[Value, None] = {}
     for body in bodies:
@@ -25,7 +39,7 @@ def captured_by(*bodies: Graph) -> list[Value]:
     return list(found)
 
 
-def closed(body: Graph, captured: Sequence[Value]) -> Graph:
+def _closed(body: Graph, captured: Sequence[Value]) -> Graph:
     """`body` with a further input in place of each captured value."""
     inputs = {value: Value(value.name, value.type) for value in captured}
 
@@ -58,9 +72,7 @@ class CountedLoop(Generic[_Builder]):
         body.source = self._outer.source
         done = body.elementwise(lambda n: n + 1, self.round)
         running = body.elementwise(_goes_on, again or body.scalar(1, BOOL), done, self._count)
-        graph = body.finish([running, done, *updated])
-        captured = captured_by(graph)
-        return self._outer.add(ops.Loop(closed(graph, captured)), *self._initial, *captured)[1:]
+        return add_loop(self._outer, body.finish([running, done, *updated]), self._initial)
 
 
 def _goes_on(wanted: Expr, done: Expr, count: Expr) -> Expr:

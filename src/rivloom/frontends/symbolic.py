@@ -30,9 +30,11 @@ from rivloom.expr import (
 from rivloom.expr.build import BINARY, rebuild
 from rivloom.expr.dtypes import BOOL, I32, I64, INDEX
 from rivloom.expr.evaluate import evaluate_dim
+from rivloom.frontends.limits import Budget
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
-from rivloom.graph.ir import Op, TensorType, Value, axes_of
+from rivloom.graph.ir import Graph, Op, TensorType, Value, axes_of
+from rivloom.graph.passes.dead_code import remove_dead_code
 
 _FOLLOWED_ELEMENTS = 64
 _FOLLOWED_TYPES = {I64: INDEX, I32: INDEX, INDEX: INDEX, BOOL: BOOL}
@@ -45,10 +47,14 @@ class SymbolicBuilder(GraphBuilder):
         super().__init__()
         self._outer = outer
         self._symbolic: dict[Value, Array] = outer._symbolic if outer else {}
+        self.budget: Budget = outer.budget if outer else Budget()
 
     def nested(self) -> Self:
         """A builder for a body of the current node. `bodies.py` turns that into a primitive."""
         return type(self)(self)
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        return remove_dead_code(super().finish(outputs))
 
     def elements(self, value: Value) -> Array | None:
         """What is known of `value` at compile time: its numbers, or an array of expressions."""

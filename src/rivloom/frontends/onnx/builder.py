@@ -18,8 +18,7 @@ from rivloom.frontends.onnx.reader import read_tensor, refusing
 from rivloom.frontends.onnx.registry import is_own, node_name
 from rivloom.frontends.onnx.text import line_of
 from rivloom.frontends.symbolic import SymbolicBuilder
-from rivloom.graph.ir import Graph, ShapeError, Value
-from rivloom.graph.passes.dead_code import remove_dead_code
+from rivloom.graph.ir import ShapeError, Value
 
 
 class Builder(SymbolicBuilder):
@@ -41,12 +40,7 @@ class Builder(SymbolicBuilder):
         self.own_calls: dict[ir.Node, Sequence[Operand | None]] = outer.own_calls if outer else {}
         """What each node that no other runtime knows was given."""
         self._elements: dict[tuple[Value, int], Value] = {}
-        self.unrolled: Iterator[int] = outer.unrolled if outer else count(1)
-        """Counts the rounds of loops that were unrolled, over the whole model."""
         self._measures: Iterator[int] = outer._measures if outer else count()
-        self._folding: limits.FoldingBudget = (
-            outer._folding if outer else limits.FoldingBudget(limits.MOST_FOLDED_BYTES)
-        )
 
     def nested(self) -> Builder:
         inner = Builder(self.opsets, self)
@@ -65,9 +59,6 @@ class Builder(SymbolicBuilder):
         self._translate_nodes(graph, unnamed=set(graph.outputs))
         self.node, self.source = node, source
         return [self._read(value) for value in graph.outputs]
-
-    def finish(self, outputs: Sequence[Value]) -> Graph:
-        return remove_dead_code(super().finish(outputs))
 
     def keep_first(self, x: Value, how_many: Value, axis: int = 0) -> Value:
         """Cuts an axis down to a size that the data decides."""
@@ -131,9 +122,9 @@ class Builder(SymbolicBuilder):
         for tensor in tensors:
             limits.require_size(tensor.type, "its result")
         if node.op_type == "Constant":
-            self._folding.credit(*tensors)
+            self.budget.credit(*tensors)
         else:
-            self._folding.charge(tensors, (x for x in inputs if isinstance(x, Value)))
+            self.budget.charge(tensors, (x for x in inputs if isinstance(x, Value)))
         for output in node.outputs[len(results) :]:
             if output.uses() or output.is_graph_output():
                 raise Error(f"its output {output.name!r} is not supported with these inputs")
@@ -160,7 +151,7 @@ class Builder(SymbolicBuilder):
                 hint = suggestion(value.name or "", filter(None, (x.name for x in self.scope)))
                 raise Error(f"nothing in the model defines {value.name!r}. {hint}")
             self.scope[value] = stored = read_tensor(value.const_value)
-            self._folding.credit(stored)
+            self.budget.credit(stored)
         return self.scope[value]
 
 

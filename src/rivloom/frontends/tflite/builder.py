@@ -11,7 +11,6 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -30,8 +29,7 @@ from rivloom.frontends.tflite.idioms import simplified
 from rivloom.frontends.tflite.reader import Operation, Subgraph, Tensor, name_in, refusing
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
-from rivloom.graph.ir import Graph, Value
-from rivloom.graph.passes.dead_code import remove_dead_code
+from rivloom.graph.ir import Value
 from rivloom.quant import integer
 from rivloom.quant.fixed_point import Multiplier, scale_rounding_twice
 from rivloom.quant.tables import away_from_zero
@@ -82,15 +80,6 @@ def require_inputs(function: Callable[..., object], inputs: Sequence[Tensor | No
         raise Error(f"it cannot take {len(inputs)} input(s)") from error
 
 
-@dataclass
-class Spending:
-    """What the whole model has used of its limits."""
-
-    folding: limits.FoldingBudget
-    operations: int = 0
-    rounds: int = 0
-
-
 class Builder(SymbolicBuilder):
     operation: Operation
     """The one that is being translated."""
@@ -101,9 +90,6 @@ class Builder(SymbolicBuilder):
         self.source = outer.source if outer else ""
         self.scope: dict[Tensor, Value] = {}
         self.notices: list[str] = outer.notices if outer else []
-        self.spent: Spending = (
-            outer.spent if outer else Spending(limits.FoldingBudget(limits.MOST_FOLDED_BYTES))
-        )
         self.padded: dict[Tensor, tuple[Value, ops.Pad]] = {}
         """The images that are another with zeros around it, which a convolution need not read."""
         self._planar: dict[Value, Value] = {}
@@ -135,8 +121,7 @@ class Builder(SymbolicBuilder):
     def append(self, operation: Operation) -> None:
         self.operation, self.source = operation, operation.name
         with refusing(f"node {self.source!r} ({operation.kind})"):
-            self.spent.operations += 1
-            limits.require_nodes(self.spent.operations)
+            self.budget.count_node()
             for tensor in filter(None, (*operation.inputs, *operation.outputs)):
                 tensor.require_support()
             translation = partial(OPERATORS[operation.kind], self)
@@ -155,10 +140,7 @@ class Builder(SymbolicBuilder):
                 self._writers[tensor] = operation
                 self._unnamed.pop(value, None)  # naming it later would replace it
             given = (self.scope[x] for x in operation.inputs if x in self.scope)
-            self.spent.folding.charge(results, given)
-
-    def finish(self, outputs: Sequence[Value]) -> Graph:
-        return remove_dead_code(super().finish(outputs))
+            self.budget.charge(results, given)
 
     def _named(self, value: Value, name: str) -> Value:
         planar, named = self._planar.get(value), self.name(value, name)
@@ -187,7 +169,7 @@ class Builder(SymbolicBuilder):
                 raise Error(f"nothing in the model defines {tensor.name!r}")
             self.scope[tensor] = stored = constant(data, tensor.name)
             limits.require_size(stored.type, f"tensor {tensor.name!r}")
-            self.spent.folding.credit(stored)
+            self.budget.credit(stored)
         return self.scope[tensor]
 
     def known(self, tensor: Tensor) -> list[Any]:

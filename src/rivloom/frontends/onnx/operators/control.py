@@ -10,8 +10,7 @@ from rivloom.errors import Error
 from rivloom.expr import Dim, as_dim, as_index, greatest, maximum
 from rivloom.expr.dtypes import BOOL, I32, I64
 from rivloom.frontends.axes import one_each, replaced, resolve_axis, slice_axis
-from rivloom.frontends.bodies import CountedLoop, captured_by, closed
-from rivloom.frontends.limits import MOST_UNROLLED
+from rivloom.frontends.bodies import CountedLoop, add_if
 from rivloom.frontends.lookup import filled, move_axis, put, size_of, stack, take
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.calls import RunTimeValueError, known_elements
@@ -19,7 +18,6 @@ from rivloom.frontends.onnx.containers import Operand, as_tensor
 from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.shapes import concat
 from rivloom.frontends.onnx.registry import Ints, operator
-from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
 _Step = Callable[[Builder, Sequence[Value]], Sequence[Value]]
@@ -50,8 +48,7 @@ def if_(
         for at, axis, room in uneven:
             outputs[at] = _extended(inner, outputs[at], axis, room)
         bodies.append(inner.finish(outputs + sizes))
-    captured = captured_by(*bodies)
-    results = [*builder.add(ops.If(*(closed(b, captured) for b in bodies)), condition, *captured)]
+    results = list(add_if(builder, condition, *bodies))
     count = len(branches[0])
     for (at, axis, _), size in zip(uneven, results[count:], strict=True):
         results[at] = builder.keep_first(results[at], size, axis)
@@ -155,8 +152,7 @@ def _unrolled(
             return None
         if wanted is not None and not wanted.data:
             break
-        if next(builder.unrolled) > MOST_UNROLLED:
-            raise Error(f"it must be unrolled, and passes the limit of {MOST_UNROLLED:,} rounds")
+        builder.budget.count_unrolled_round()
         again, *results = builder.inline(
             body, (builder.scalar(number, I64), builder.scalar(1, BOOL), *states)
         )

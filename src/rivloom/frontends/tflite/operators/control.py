@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 from rivloom.errors import Error
 from rivloom.expr.dtypes import BOOL
-from rivloom.frontends.bodies import captured_by, closed
-from rivloom.frontends.limits import MOST_UNROLLED
+from rivloom.frontends.bodies import add_if, add_loop
 from rivloom.frontends.tflite.builder import Builder, operator
 from rivloom.frontends.tflite.reader import Subgraph, Tensor
-from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
 
@@ -34,9 +32,7 @@ def branch(builder: Builder, condition: Tensor, *inputs: Tensor) -> Sequence[Val
         return builder.inline(bodies[0 if holds.data else 1], arguments)
     sides = ((builder.nested(), body) for body in bodies)
     then, otherwise = (inner.finish(inner.inline(body, arguments)) for inner, body in sides)
-    captured = captured_by(then, otherwise)
-    op = ops.If(closed(then, captured), closed(otherwise, captured))
-    return builder.add(op, holds, *captured)
+    return add_if(builder, holds, then, otherwise)
 
 
 @operator("WHILE")
@@ -77,9 +73,7 @@ def _rolled(
                 "and the number of rounds is not known at compile time"
             )
     graph = inner.finish([_goes_on(inner, test, updated), *(updated[at] for at in carried)])
-    captured = captured_by(graph)
-    op = ops.Loop(closed(graph, captured))
-    _, *results = builder.add(op, runs, *(initial[at] for at in carried), *captured)
+    results = add_loop(builder, graph, [runs, *(initial[at] for at in carried)])
     final = dict(zip(carried, results, strict=True))
     return [final.get(at, value) for at, value in enumerate(initial)]
 
@@ -91,8 +85,6 @@ def _unrolled(
     while (runs := _goes_on(builder, test, values).data) is not None:
         if not runs:
             return values
-        builder.spent.rounds += 1
-        if builder.spent.rounds > MOST_UNROLLED:
-            raise Error(f"it must be unrolled, and passes the limit of {MOST_UNROLLED:,} rounds")
+        builder.budget.count_unrolled_round()
         values = builder.inline(body, values)
     return None
