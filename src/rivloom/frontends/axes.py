@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
 from typing import Literal, TypeVar
 
 from rivloom.errors import Error
@@ -10,6 +11,7 @@ from rivloom.expr import (
     Array,
     Dim,
     Expr,
+    as_dim,
     as_index,
     ceildiv,
     greatest,
@@ -20,9 +22,9 @@ from rivloom.expr import (
     select,
 )
 from rivloom.expr.bounds import Knowledge
+from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
 from rivloom.graph.ir import Shape, Value
-from rivloom.graph.ops import MatMul
 from rivloom.graph.views import broadcast_shapes
 
 PadMode = Literal["constant", "reflect", "edge", "wrap", "symmetric"]
@@ -61,6 +63,10 @@ def replaced(items: Sequence[_Item], axis: int, item: _Item) -> tuple[_Item, ...
     return (*items[:axis], item, *items[axis + 1 :])
 
 
+def without(shape: Shape, axes: Collection[int]) -> Shape:
+    return tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
+
+
 def remap_axis(
     builder: GraphBuilder, x: Value, axis: int, extent: Dim, source: Callable[[Expr], Expr]
 ) -> Value:
@@ -73,6 +79,40 @@ def slice_axis(
     builder: GraphBuilder, x: Value, axis: int, extent: Dim, start: Dim, step: int = 1
 ) -> Value:
     return remap_axis(builder, x, axis, extent, lambda at: at * step + start)
+
+
+def flipped(builder: GraphBuilder, x: Value, axis: int) -> Value:
+    return slice_axis(builder, x, axis, x.shape[axis], x.shape[axis] - 1, -1)
+
+
+def equal_parts(builder: GraphBuilder, x: Value, axis: int, count: int) -> list[Value]:
+    size = x.shape[axis] // count
+    return [slice_axis(builder, x, axis, size, at * size) for at in range(count)]
+
+
+def split_axis(builder: GraphBuilder, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+    *starts, total = accumulate(sizes, initial=as_dim(0))
+    if as_dim(total) != x.shape[axis] or any(greatest(size) < 0 for size in sizes):
+        raise Error(f"axis {axis} of {x.type} cannot be split into {list(sizes)}")
+    return [slice_axis(builder, x, axis, *part) for part in zip(sizes, starts, strict=True)]
+
+
+def running(
+    builder: GraphBuilder, combine: str, x: Value, axis: int, *, exclusive: bool, reverse: bool
+) -> Value:
+    """Running sums or products. An `exclusive` one leaves each element out of its own."""
+    result = builder.apply(ops.Scan(combine, axis), flipped(builder, x, axis) if reverse else x)
+    if exclusive:
+        none = (0,) * x.rank
+        shift = ops.Pad(replaced(none, axis, 1), none, ops.identity_of(combine, x.dtype))
+        result = slice_axis(builder, builder.apply(shift, result), axis, x.shape[axis], 0)
+    return flipped(builder, result, axis) if reverse else result
+
+
+def same_padding(window: ops.Window, extent: Dim) -> Dim:
+    """What both ends need together, for one output to every stride of the input."""
+    reach = (ceildiv(extent, window.stride) - 1) * window.stride + window.span
+    return as_dim(maximum(reach - extent, 0))
 
 
 def extended(
@@ -144,7 +184,7 @@ def _position(index: Dim, extent: Dim, low: Dim, high: Dim) -> Expr:
 def times(builder: GraphBuilder, x: Value, matrix: Array) -> Value:
     """`x @ matrix`, in the type of `x`."""
     left, right, shape = as_matrices(builder, x, constant(matrix.astype(x.dtype.numpy)))
-    return builder.reshape(builder.apply(MatMul(x.dtype), left, right), shape)
+    return builder.reshape(builder.apply(ops.MatMul(x.dtype), left, right), shape)
 
 
 def as_matrices(builder: GraphBuilder, a: Value, b: Value) -> tuple[Value, Value, Shape]:

@@ -4,9 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rivloom.expr import Dim, DType, Expr, as_index, cast, equal, greatest, product, select
+from rivloom.errors import Error
+from rivloom.expr import (
+    Dim,
+    DType,
+    Expr,
+    as_index,
+    cast,
+    ceildiv,
+    equal,
+    greatest,
+    maximum,
+    product,
+    select,
+)
 from rivloom.expr.dtypes import I32, I64
-from rivloom.frontends.axes import along, slice_axis
+from rivloom.frontends.axes import along, fixed, slice_axis, without
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder
 from rivloom.graph.ir import Value
@@ -32,15 +45,20 @@ def positions(builder: GraphBuilder, extent: Dim, axis: int = 0, rank: int = 1) 
     return along(builder, builder.generate(number, [extent]), axis, rank)
 
 
+def counted(builder: GraphBuilder, start: Dim, stop: Dim, step: int, dtype: DType) -> Value:
+    """Python's `range`, as a vector."""
+    length = maximum(ceildiv(stop - start if step > 0 else start - stop, abs(step)), 0)
+    return builder.generate(lambda at: cast(at * step + start, dtype), [length])
+
+
 def grid_of(builder: GraphBuilder, shape: Sequence[Dim]) -> list[Value]:
     """The positions along each axis of `shape`."""
     return [positions(builder, extent, axis, len(shape)) for axis, extent in enumerate(shape)]
 
 
-def component(builder: GraphBuilder, x: Value, axis: int, position: int) -> Value:
+def component(builder: GraphBuilder, x: Value, axis: int, position: Dim) -> Value:
     """One slice, without the axis."""
-    shape = x.shape[:axis] + x.shape[axis + 1 :]
-    return builder.reshape(slice_axis(builder, x, axis, 1, position), shape)
+    return builder.reshape(slice_axis(builder, x, axis, 1, position), without(x.shape, [axis]))
 
 
 def with_axis(builder: GraphBuilder, x: Value, axis: int) -> Value:
@@ -61,12 +79,20 @@ def stack(builder: GraphBuilder, parts: Sequence[Value], axis: int) -> Value:
 
 def total_of(builder: GraphBuilder, combine: str, x: Value, axes: Sequence[int]) -> Value:
     """A reduction that drops its axes."""
-    kept = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
-    return builder.reshape(builder.reduce(combine, x, axes), kept)
+    return builder.reshape(builder.reduce(combine, x, axes), without(x.shape, axes))
 
 
 def take(builder: GraphBuilder, x: Value, indices: Value, axis: int = 0) -> Value:
     return builder.apply(ops.Gather(axis), x, indices)
+
+
+def require_inside(x: Value, indices: Value, axis: int, *, from_end: bool) -> None:
+    """Checks indices that are constant. With `from_end`, they may be negative."""
+    if indices.data is not None:
+        extent = greatest(x.shape[axis])
+        outside = (indices.data < (-extent if from_end else 0)) | (indices.data >= extent)
+        if outside.any():
+            raise Error(f"index {indices.data[outside][0]} lies outside axis {axis} of {x.type}")
 
 
 def put(builder: GraphBuilder, x: Value, index: Value, row: Value) -> Value:
@@ -91,6 +117,14 @@ def flat_index(builder: GraphBuilder, subscripts: Sequence[Value], extents: Sequ
         shares = builder.generate(lambda at, step=stride: cast(at * step, dtype), [extent])
         total = builder.elementwise(lambda a, b: a + b, total, take(builder, shares, subscript))
     return total
+
+
+def subscripts_in(builder: GraphBuilder, indices: Value, lengths: range) -> list[Value]:
+    """Those that lie along the last axis, whose size must be among `lengths`."""
+    length = fixed(indices.shape[-1], "the subscripts") if indices.rank else -1
+    if length not in lengths:
+        raise Error(f"{indices.type} does not hold tuples of {lengths.start} to {lengths.stop - 1}")
+    return [component(builder, indices, indices.rank - 1, at) for at in range(length)]
 
 
 def rows_of(builder: GraphBuilder, x: Value, axes: int) -> Value:
@@ -124,7 +158,7 @@ def position_of(
 ) -> Value:
     """The first or last position of the "max" or "min" along an axis, which remains."""
     best = builder.reduce(combine, x, [axis])
-    otherwise = cast(as_index(0 if last else x.shape[axis] - 1), I32)
+    otherwise = number(0 if last else x.shape[axis] - 1)
     candidates = builder.elementwise(
         lambda a, b, position: select(equal(a, b), position, otherwise),
         x,

@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from rivloom.errors import Error
-from rivloom.expr import cast, ceildiv, greatest, maximum
+from rivloom.expr import cast, greatest
 from rivloom.expr.dtypes import BOOL, F32, F64
+from rivloom.frontends.lookup import counted, filled
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.calls import known_elements
 from rivloom.frontends.onnx.operators.arithmetic import convert
@@ -72,9 +73,7 @@ def range_(
     if dtype.is_float:
         count = max(math.ceil((last - first) / step), 0)
         return builder.generate(lambda at: cast(cast(at, F64) * step + first, dtype), [count])
-    distance = last - first if step > 0 else first - last
-    length = maximum(ceildiv(distance, abs(step)), 0)
-    return builder.generate(lambda at: cast(at * step + first, dtype), [length])
+    return counted(builder, first, last, step, dtype)
 
 
 @operator("Identity")
@@ -95,5 +94,4 @@ def dropout(
         ratio is None or any(known_elements(builder, ratio, "ratio", symbolic=False))
     ):
         raise Error("it is in training mode. Export the model for inference.")
-    kept = builder.scalar(1, BOOL if builder.opsets[""] >= 10 else x.dtype)
-    return x, builder.broadcast(kept, x.shape)
+    return x, filled(builder, 1, BOOL if builder.opsets[""] >= 10 else x.dtype, x.shape)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from rivloom.errors import Error
 from rivloom.expr import Dim, as_dim, as_index, greatest, maximum
 from rivloom.expr.dtypes import BOOL, I32, I64
-from rivloom.frontends.axes import one_each, replaced, resolve_axis, slice_axis
+from rivloom.frontends.axes import flipped, one_each, replaced, resolve_axis, slice_axis
 from rivloom.frontends.bodies import CountedLoop, add_if
 from rivloom.frontends.lookup import filled, move_axis, put, size_of, stack, take
 from rivloom.frontends.onnx.builder import Builder
@@ -236,7 +236,7 @@ def _scanned(
 
 
 def _directed(builder: Builder, x: Value, backwards: int) -> Value:
-    return slice_axis(builder, x, 0, x.shape[0], x.shape[0] - 1, -1) if backwards else x
+    return flipped(builder, x, 0) if backwards else x
 
 
 def _scan(

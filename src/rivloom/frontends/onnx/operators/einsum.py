@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from rivloom.errors import Error
 from rivloom.expr import Dim, as_index, product
+from rivloom.frontends.axes import without
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.operators.matrices import matmul
@@ -92,7 +93,7 @@ def _summed(builder: Builder, term: _Term, needed: Collection[str]) -> _Term:
     if not axes:
         return term
     total = convert(builder, builder.reduce("add", widened(builder, x), axes), x.dtype)
-    shape = [extent for at, extent in enumerate(x.shape) if at not in axes]
+    shape = without(x.shape, axes)
     return _Term(builder.reshape(total, shape), [name for name in term.labels if name in needed])
 
 

@@ -2,18 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-
 from rivloom.errors import Error
-from rivloom.expr import (
-    as_dim,
-    as_index,
-    ceildiv,
-    const,
-    greatest,
-    least,
-    select,
-)
+from rivloom.expr import as_dim, as_index, ceildiv, const, greatest, least, select
 from rivloom.expr.dtypes import BOOL
 from rivloom.frontends.axes import (
     PadMode,
@@ -23,8 +13,9 @@ from rivloom.frontends.axes import (
     one_each,
     resolve_axes,
     resolve_axis,
-    slice_axis,
+    split_axis,
 )
+from rivloom.frontends.lookup import filled, require_inside, take
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.calls import known_elements
 from rivloom.frontends.onnx.registry import Dims, Ints, operator
@@ -96,23 +87,15 @@ def split_(
         raise Error(f"attribute 'num_outputs' is {num_outputs}, but it has {count} outputs")
     extent = x.shape[axis]
     share = ceildiv(extent, count)
-    sizes = one_each(
-        "split", split or [*[share] * (count - 1), extent - share * (count - 1)], count
-    )
-    *starts, total = accumulate(sizes, initial=as_dim(0))
-    if as_dim(total) != extent or any(greatest(size) < 0 for size in sizes):
-        raise Error(f"axis {axis} of {x.type} cannot be split into {list(sizes)}")
-    return [slice_axis(builder, x, axis, *part) for part in zip(sizes, starts, strict=True)]
+    sizes = split or [*[share] * (count - 1), extent - share * (count - 1)]
+    return split_axis(builder, x, axis, one_each("split", sizes, count))
 
 
 @operator("Gather")
 def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = resolve_axis(axis, x.rank)
     extent, known = x.shape[axis], builder.elements(indices)
-    if indices.data is not None:
-        outside = (indices.data < -greatest(extent)) | (indices.data >= greatest(extent))
-        if outside.any():
-            raise Error(f"index {indices.data[outside][0]} lies outside axis {axis} of {x.type}")
+    require_inside(x, indices, axis, from_end=True)
     if known is not None and known.size == 1:
         index = as_index(known.item())
         position = select(index < 0, index + extent, index)
@@ -123,7 +106,7 @@ def gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Valu
                 lambda *at: (*at[:axis], position, *at[axis + indices.rank :]),
                 x.shape[:axis] + indices.shape + x.shape[axis + 1 :],
             )
-    return builder.apply(ops.Gather(axis), x, indices)
+    return take(builder, x, indices, axis)
 
 
 @operator("Pad", since=11)
@@ -178,6 +161,6 @@ def _pad_with(builder: Builder, x: Value, before: Ints, after: Ints, fill: Value
     if fill is None or fill.data is not None:
         number = 0 if fill is None or fill.data is None else fill.data.item()
         return builder.apply(ops.Pad(before, after, const(number, x.dtype)), x)
-    everywhere = builder.broadcast(builder.scalar(1, BOOL), x.shape)
+    everywhere = filled(builder, 1, BOOL, x.shape)
     inside, padded = (_pad_with(builder, value, before, after, None) for value in (everywhere, x))
     return builder.elementwise(select, inside, padded, builder.reshape(fill, ()))

@@ -10,7 +10,7 @@ from typing import Literal
 from rivloom.errors import Error
 from rivloom.expr import Dim, as_index, cast, fma, select, unary
 from rivloom.expr.dtypes import I32
-from rivloom.frontends.axes import fixed, one_each, slice_axis
+from rivloom.frontends.axes import equal_parts, fixed, one_each, slice_axis
 from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators import activations as functions
@@ -78,8 +78,7 @@ def _sum(builder: Builder, a: Value, b: Value) -> Value:
 
 def _parts(builder: Builder, x: Value, count: int) -> list[Value]:
     """`x` cut into equal parts along its last axis."""
-    size = x.shape[-1] // count
-    return [slice_axis(builder, x, x.rank - 1, size, at * size) for at in range(count)]
+    return equal_parts(builder, x, x.rank - 1, count)
 
 
 @dataclass(frozen=True)

@@ -6,37 +6,21 @@ import math
 from collections.abc import Callable, Sequence
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Dim,
-    Expr,
-    as_index,
-    cast,
-    const,
-    product,
-    select,
-    unary,
-)
+from rivloom.expr import Dim, Expr, cast, const, product, select, unary
 from rivloom.expr.dtypes import BOOL, F32, F64, I64
-from rivloom.frontends.axes import (
-    one_each,
-    replaced,
-    resolve_axes,
-    resolve_axis,
-    slice_axis,
-)
+from rivloom.frontends.axes import one_each, resolve_axes, resolve_axis, running, without
 from rivloom.frontends.formulas import magnitude, power
-from rivloom.frontends.lookup import position_of
+from rivloom.frontends.lookup import number, position_of
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Ints, operator
-from rivloom.graph import ops
 from rivloom.graph.ir import Value
 
 
 def _divided(builder: Builder, total: Value, count: Dim) -> Value:
     """Floats are multiplied by the reciprocal, which is far cheaper than dividing each."""
     if not total.dtype.is_float:
-        return builder.elementwise(lambda a: a / cast(as_index(count), a.dtype), total)
+        return builder.elementwise(lambda a: a / number(count, a.dtype), total)
     if isinstance(count, int):
         return builder.elementwise(lambda a: a * (1 / count if count else math.nan), total)
     return builder.elementwise(lambda a: a * cast(1 / cast(count, F32), a.dtype), total)
@@ -134,8 +118,7 @@ def reduction(
     reduced = resolve_axes(axes or (() if noop_with_empty_axes else None), x.rank)
     function = _REDUCTIONS[builder.node.op_type]
     result = convert(builder, function(builder, widened(builder, x), reduced), x.dtype)
-    kept = [extent for axis, extent in enumerate(x.shape) if axis not in reduced]
-    return result if keepdims else builder.reshape(result, kept)
+    return result if keepdims else builder.reshape(result, without(x.shape, reduced))
 
 
 @operator("GlobalAveragePool")
@@ -169,7 +152,7 @@ def arg_extremum(
 ) -> Value:
     axis, combine = resolve_axis(axis, x.rank), "max" if builder.node.op_type == "ArgMax" else "min"
     result = convert(builder, position_of(builder, combine, x, axis, bool(select_last_index)), I64)
-    return result if keepdims else builder.reshape(result, x.shape[:axis] + x.shape[axis + 1 :])
+    return result if keepdims else builder.reshape(result, without(x.shape, [axis]))
 
 
 @operator("CumSum", "CumProd")
@@ -177,15 +160,6 @@ def cumulative(
     builder: Builder, x: Value, axis: Ints, *, exclusive: int = 0, reverse: int = 0
 ) -> Value:
     combine = "add" if builder.node.op_type == "CumSum" else "mul"
-    along = resolve_axis(one_each("axis", axis, 1)[0], x.rank)
-    extent = x.shape[along]
-
-    def in_order(value: Value) -> Value:
-        return slice_axis(builder, value, along, extent, extent - 1, -1) if reverse else value
-
-    result = builder.apply(ops.Scan(combine, along), in_order(widened(builder, x)))
-    if exclusive:
-        before, after = replaced([0] * x.rank, along, 1), (0,) * x.rank
-        shift = ops.Pad(before, after, ops.identity_of(combine, result.dtype))
-        result = slice_axis(builder, builder.apply(shift, result), along, extent, 0)
-    return convert(builder, in_order(result), x.dtype)
+    along, wide = resolve_axis(one_each("axis", axis, 1)[0], x.rank), widened(builder, x)
+    y = running(builder, combine, wide, along, exclusive=bool(exclusive), reverse=bool(reverse))
+    return convert(builder, y, x.dtype)

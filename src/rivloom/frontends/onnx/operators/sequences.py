@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-
 import onnx_ir as ir
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, as_dim, least
+from rivloom.expr import Dim, least
 from rivloom.expr.dtypes import BOOL, I64
-from rivloom.frontends.axes import fixed, one_each, resolve_axis, slice_axis
+from rivloom.frontends.axes import fixed, one_each, resolve_axis, split_axis
 from rivloom.frontends.lookup import component, stack
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.calls import known_elements
@@ -71,11 +69,9 @@ def split_to_sequence(
         sizes = [min(share, extent - start) for start in range(0, extent, share)]
     if split is None and not keepdims:
         return Tensors(tuple(component(builder, x, axis, at) for at in range(len(sizes))))
-    *starts, total = accumulate(sizes, initial=as_dim(0))
-    if as_dim(total) != x.shape[axis] or any(least(size) < 0 for size in sizes):
+    if any(least(size) < 0 for size in sizes):
         raise Error(f"axis {axis} of {x.type} cannot be split into {sizes}")
-    parts = zip(sizes, starts, strict=True)
-    return Tensors(tuple(slice_axis(builder, x, axis, *part) for part in parts))
+    return Tensors(tuple(split_axis(builder, x, axis, sizes)))
 
 
 @operator("ConcatFromSequence")

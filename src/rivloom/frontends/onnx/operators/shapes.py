@@ -6,17 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Dim,
-    as_dim,
-    least,
-    product,
-)
-from rivloom.frontends.axes import (
-    one_each,
-    resolve_axes,
-    resolve_axis,
-)
+from rivloom.expr import Dim, as_dim, least, product
+from rivloom.frontends.axes import one_each, resolve_axes, resolve_axis, without
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.registry import Dims, Ints, operator
 from rivloom.graph import ops
@@ -61,7 +52,7 @@ def squeeze(builder: Builder, x: Value, axes: Ints | None = None) -> Value:
     dropped = resolve_axes(axes, x.rank) if axes else ones
     if not set(dropped) <= set(ones):
         raise Error(f"the axes {dropped} of {x.type} are not all of size 1")
-    return builder.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+    return builder.reshape(x, without(x.shape, dropped))
 
 
 @operator("Unsqueeze")

@@ -10,12 +10,12 @@ from rivloom.expr import Expr, binary, cast, product, select
 from rivloom.expr.dtypes import BOOL, I32, I64, U64
 from rivloom.frontends.axes import along, resolve_axis
 from rivloom.frontends.lookup import (
-    component,
     filled,
     flat_index,
     grid_of,
     number,
     rows_of,
+    subscripts_in,
     take,
     take_along,
     take_at,
@@ -43,7 +43,8 @@ def gather_nd(builder: Builder, x: Value, indices: Value, *, batch_dims: int = 0
     if not 0 <= batch_dims < indices.rank or x.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise Error(f"{x.type} and {indices.type} do not share {batch_dims} batch axes")
     batch = grid_of(builder, indices.shape[:-1])[:batch_dims]
-    return take_at(builder, x, batch + _tuples(builder, indices, range(1, x.rank - batch_dims + 1)))
+    inner = subscripts_in(builder, indices, range(1, x.rank - batch_dims + 1))
+    return take_at(builder, x, batch + inner)
 
 
 @operator("ScatterElements", "Scatter")
@@ -68,7 +69,7 @@ def scatter_nd(
 ) -> Value:
     # A leading axis of one element gives an empty tuple something to address.
     first = [filled(builder, 0, I32, indices.shape[:-1])] if indices.shape[-1:] == (0,) else []
-    subscripts = first + _tuples(builder, indices, range(x.rank + 1))
+    subscripts = first + subscripts_in(builder, indices, range(x.rank + 1))
     whole = builder.reshape(x, (1,) * len(first) + x.shape)
     return builder.reshape(_scatter(builder, whole, subscripts, updates, reduction), x.shape)
 
@@ -120,14 +121,6 @@ def reverse_sequence(
 def _require_same_rank(x: Value, indices: Value) -> None:
     if x.rank != indices.rank:
         raise Error(f"the indices {indices.type} do not have the rank of {x.type}")
-
-
-def _tuples(builder: Builder, indices: Value, lengths: range) -> list[Value]:
-    """The subscripts that lie along the last axis."""
-    length = indices.shape[-1] if indices.rank else None
-    if not isinstance(length, int) or length not in lengths:
-        raise Error(f"{indices.type} does not hold tuples of {lengths.start} to {lengths.stop - 1}")
-    return [component(builder, indices, indices.rank - 1, at) for at in range(length)]
 
 
 def _scatter(

@@ -8,28 +8,11 @@ from dataclasses import replace
 from typing import Literal
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Dim,
-    DType,
-    Expr,
-    as_dim,
-    as_index,
-    binary,
-    cast,
-    ceildiv,
-    const,
-    equal,
-    maximum,
-    product,
-    select,
-)
+from rivloom.expr import Dim, DType, Expr, as_dim, binary, cast, const, equal, product, select
 from rivloom.expr.dtypes import I32, I64
-from rivloom.frontends.axes import (
-    fixed,
-    one_each,
-    per_channel,
-)
+from rivloom.frontends.axes import fixed, one_each, per_channel, same_padding
 from rivloom.frontends.limits import MOST_WINDOW_AXES
+from rivloom.frontends.lookup import filled, number, positions
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, partial_sum_type, sum_type, widened
 from rivloom.frontends.onnx.operators.indexing import pad
@@ -66,8 +49,7 @@ def _padded(x: Value, windows: Sequence[ops.Window], auto_pad: AutoPad) -> tuple
         return tuple(windows)
     result = []
     for window, extent in zip(windows, x.shape[2:], strict=True):
-        reach = (ceildiv(extent, window.stride) - 1) * window.stride + window.span
-        total = as_dim(0 if auto_pad == "VALID" else maximum(reach - extent, 0))
+        total = 0 if auto_pad == "VALID" else same_padding(window, extent)
         result.append(_share(window, fixed(total, f"{auto_pad} padding"), auto_pad))
     return tuple(result)
 
@@ -247,15 +229,15 @@ def _peak_positions(
 ) -> Value:
     """Where in its own channel each window first meets its peak, counted in row-major order."""
     extents, nowhere = x.shape[2:], I32.limits[1]
-    flat = builder.generate(lambda at: cast(at, I32), [product(extents)])
-    positions = _taps(builder, builder.reshape(flat, (1, 1, *extents)), windows, nowhere)
+    flat = positions(builder, product(extents))
+    places = _taps(builder, builder.reshape(flat, (1, 1, *extents)), windows, nowhere)
     lowest = ops.identity_of("max", x.dtype)
     candidates = builder.elementwise(
         # A window of NaN alone has the lowest peak, and then any of its positions will do.
         lambda a, peak, at: select(equal(a, peak) | equal(peak, lowest), at, nowhere),
         _taps(builder, x, windows, 0),
         builder.reshape(peaks, (*peaks.shape, *[1] * len(windows))),
-        positions,
+        places,
     )
     found = builder.reduce("min", candidates, range(x.rank, candidates.rank))
     return builder.reshape(found, peaks.shape)
@@ -277,7 +259,7 @@ def _taps(builder: Builder, x: Value, windows: Sequence[ops.Window], fill: int) 
 
 def _column_major(position: Expr, extents: Sequence[Dim]) -> Expr:
     result = const(0, I32)
-    for extent in (cast(as_index(extent), I32) for extent in reversed(extents)):
+    for extent in map(number, reversed(extents)):
         position, result = position / extent, result * extent + binary("rem", position, extent)
     return result
 
@@ -298,7 +280,7 @@ def max_unpool(
     sides = zip(_windows(x, kernel_shape, strides, (), pads), x.shape[2:], strict=True)
     extents = [(extent - 1) * w.stride + w.size - w.before - w.after for w, extent in sides]
     shape = one_each("output_shape", output_shape or (*x.shape[:2], *extents), x.rank)
-    zeros = builder.broadcast(builder.scalar(0, x.dtype), [product(shape)])
+    zeros = filled(builder, 0, x.dtype, [product(shape)])
     flat = (builder.reshape(value, [x.type.size]) for value in (indices, x))
     return builder.reshape(builder.apply(ops.Scatter(), zeros, *flat), shape)
 
@@ -346,6 +328,6 @@ def average_pool(
         return builder.elementwise(
             lambda a: cast(a * (1 / math.prod(kernel_shape)), x.dtype), total
         )
-    ones = builder.broadcast(builder.scalar(1, total.dtype), (1, 1, *extents))
+    ones = filled(builder, 1, total.dtype, (1, 1, *extents))
     shares = builder.elementwise(lambda n: 1 / n, builder.apply(ops.Pool("add", windows), ones))
     return builder.elementwise(lambda a, share: cast(a * share, x.dtype), total, shares)

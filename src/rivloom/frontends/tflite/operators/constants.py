@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, as_index, cast, ceildiv, equal, maximum, select
+from rivloom.expr import Dim, as_index, cast, equal, select
 from rivloom.frontends.axes import resolve_axis
-from rivloom.frontends.lookup import filled, positions, with_axis
+from rivloom.frontends.lookup import counted, filled, positions, with_axis
 from rivloom.frontends.tflite.builder import Builder, operator
 from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph.ir import Value
@@ -55,8 +55,7 @@ def sequence(builder: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> V
         count = max(math.ceil((np.float32(last) - np.float32(first)) / np.float32(step)), 0)
         return builder.generate(lambda at: cast(at, dtype) * step + first, [count])
     (origin,), (end,) = builder.sizes(start), builder.sizes(limit)
-    length = maximum(ceildiv(end - origin if step > 0 else origin - end, abs(step)), 0)
-    return builder.generate(lambda at: cast(at * step + origin, dtype), [length])
+    return counted(builder, origin, end, step, dtype)
 
 
 @operator("ONE_HOT")

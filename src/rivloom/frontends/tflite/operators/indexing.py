@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rivloom.errors import Error
 from rivloom.expr import Dim, cast, greatest, least
 from rivloom.expr.dtypes import BOOL, F32
-from rivloom.frontends.axes import along, clamped_range, fixed, one_each, resolve_axis, slice_axis
+from rivloom.frontends.axes import along, clamped_range, one_each, resolve_axis, slice_axis
 from rivloom.frontends.lookup import (
     component,
     filled,
@@ -16,8 +16,10 @@ from rivloom.frontends.lookup import (
     move_axis,
     number,
     positions,
+    require_inside,
     rows_of,
     size_of,
+    subscripts_in,
     take,
     take_at,
     with_axis,
@@ -31,10 +33,7 @@ from rivloom.quant.ops import clamp
 
 
 def _gathered(builder: Builder, x: Value, indices: Value, axis: int) -> Value:
-    if indices.data is not None:
-        outside = (indices.data < 0) | (indices.data >= greatest(x.shape[axis]))
-        if outside.any():
-            raise Error(f"index {indices.data[outside][0]} lies outside axis {axis} of {x.type}")
+    require_inside(x, indices, axis, from_end=False)
     return take(builder, x, indices, axis)
 
 
@@ -76,24 +75,17 @@ def embedding_lookup(builder: Builder, positions: Tensor, table: Tensor) -> Valu
     )
 
 
-def _tuples(builder: Builder, indices: Value, rank: int) -> list[Value]:
-    """The subscripts that lie along the last axis."""
-    length = fixed(indices.shape[-1], "the subscripts")
-    if not 0 < length <= rank:
-        raise Error(f"{indices.type} does not hold tuples of 1 to {rank}")
-    return [component(builder, indices, indices.rank - 1, at) for at in range(length)]
-
-
 @operator("GATHER_ND")
 def gather_nd(builder: Builder, x: Tensor, positions: Tensor) -> Value:
     value = builder.read(x)
-    return take_at(builder, value, _tuples(builder, builder.read(positions), value.rank))
+    subscripts = subscripts_in(builder, builder.read(positions), range(1, value.rank + 1))
+    return take_at(builder, value, subscripts)
 
 
 @operator("SCATTER_ND")
 def scatter_nd(builder: Builder, positions: Tensor, updates: Tensor, sizes: Tensor) -> Value:
     indices, shape = builder.read(positions), builder.sizes(sizes)
-    subscripts = _tuples(builder, indices, len(shape))
+    subscripts = subscripts_in(builder, indices, range(1, len(shape) + 1))
     offsets = flat_index(builder, subscripts, shape[: len(subscripts)])
     zeros = rows_of(builder, filled(builder, 0, updates.dtype, shape), len(subscripts))
     offsets, rows = (
@@ -166,9 +158,7 @@ def _one_slice(builder: Builder, x: Value, axis: int, index: Dim | Value) -> Val
     position = index + extent if greatest(index) < 0 else index
     if least(position) < 0 or least(extent - position) <= 0:
         raise Error(f"index {index} lies outside axis {axis} of {x.type}")
-    return builder.reshape(
-        slice_axis(builder, x, axis, 1, position), x.shape[:axis] + x.shape[axis + 1 :]
-    )
+    return component(builder, x, axis, position)
 
 
 @operator("DYNAMIC_UPDATE_SLICE")

@@ -9,8 +9,8 @@ import numpy as np
 import tflite
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, Expr, as_dim, ceildiv, const, maximum
-from rivloom.frontends.axes import as_matrices, fixed
+from rivloom.expr import Dim, Expr, as_dim, const, maximum
+from rivloom.frontends.axes import as_matrices, fixed, same_padding
 from rivloom.frontends.lookup import move_axis, rows_of
 from rivloom.frontends.tflite.builder import Builder, operator, require_floats
 from rivloom.frontends.tflite.products import Operands, weighted
@@ -38,8 +38,7 @@ def _window(builder: Builder, extent: Dim, size: Dim, stride: int, dilation: int
         raise Error("kernel sizes, strides and dilations must be positive")
     if builder.options.Padding() != tflite.Padding.SAME:
         return window
-    reach = (ceildiv(extent, stride) - 1) * stride + window.span
-    total = fixed(as_dim(maximum(reach - extent, 0)), "SAME padding")
+    total = fixed(same_padding(window, extent), "SAME padding")
     return replace(window, before=total // 2, after=total - total // 2)
 
 

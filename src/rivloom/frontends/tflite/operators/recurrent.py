@@ -12,7 +12,7 @@ import tflite
 from rivloom.errors import Error
 from rivloom.expr import Array, Expr, cast, unary
 from rivloom.expr.dtypes import F32, I8, I16, I32
-from rivloom.frontends.axes import fixed, slice_axis
+from rivloom.frontends.axes import equal_parts, fixed
 from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.lookup import filled, put, size_of, take
 from rivloom.frontends.tflite.builder import Builder, operator
@@ -65,7 +65,7 @@ class _FloatCell:
             new = unary("sigmoid", f) * old + unary("sigmoid", i) * unary("tanh", g)
             return clamp(new, -self.clip, self.clip) if self.clip > 0 else new
 
-        admit, keep, fresh, show = _gates(builder, sums)
+        admit, keep, fresh, show = equal_parts(builder, sums, 1, 4)
         cell = builder.elementwise(remembered, cell, admit, keep, fresh)
         return builder.elementwise(
             lambda c, o: unary("sigmoid", o) * unary("tanh", c), cell, show
@@ -103,7 +103,7 @@ class _IntegerCell:
             new = saturated(shift_away_from_zero(f * old, 15) + cast(admitted, I32))
             return clamp(new, -self.clip, self.clip) if self.clip > 0 else new
 
-        admit, keep, fresh, show = _gates(builder, builder.elementwise(saturated, sums))
+        admit, keep, fresh, show = equal_parts(builder, builder.elementwise(saturated, sums), 1, 4)
         admit, keep, show = (
             gates.logistic(builder, x, _GATE_INTEGER_BITS) for x in (admit, keep, show)
         )
@@ -178,8 +178,3 @@ def _matrix(builder: Builder, parts: Sequence[Tensor | None]) -> _Matrix:
         raise Error("its weights must be f32, or int8 with a zero point of 0")
     scales = np.array([part.scale for part in parts if part], np.float32)
     return _Matrix(weights, scales.repeat(fixed(weights.shape[1], "the gates") // 4))
-
-
-def _gates(builder: Builder, sums: Value) -> list[Value]:
-    units = sums.shape[1] // 4
-    return [slice_axis(builder, sums, 1, units, at * units) for at in range(4)]

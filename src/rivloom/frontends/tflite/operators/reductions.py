@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rivloom.errors import Error
-from rivloom.expr import Expr, as_index, cast, greatest, product, unary
+from rivloom.expr import Expr, cast, greatest, product, unary
 from rivloom.expr.dtypes import BOOL, I32, I64
-from rivloom.frontends.axes import fixed, replaced, resolve_axis, slice_axis
-from rivloom.frontends.lookup import component, position_of, take_along
+from rivloom.frontends.axes import fixed, resolve_axis, running, slice_axis, without
+from rivloom.frontends.lookup import component, filled, number, position_of, take_along
 from rivloom.frontends.tflite.builder import Builder, operator, reach, require_floats
 from rivloom.frontends.tflite.operators.layers import sliding
 from rivloom.frontends.tflite.reader import Tensor
@@ -50,7 +50,7 @@ def _counts(builder: Builder, image: Value, windows: tuple[ops.Window, ...]) -> 
     """How many taps of each window fall inside the image."""
     if not any(window.before or window.after for window in windows):
         return builder.scalar(windows[0].size * windows[1].size, image.dtype)
-    ones = builder.broadcast(builder.scalar(1, image.dtype), (1, 1, *image.shape[2:]))
+    ones = filled(builder, 1, image.dtype, (1, 1, *image.shape[2:]))
     return builder.apply(ops.Pool("add", windows), ones)
 
 
@@ -90,9 +90,8 @@ def reduce(builder: Builder, x: Tensor, positions: Tensor) -> Value:
     else:
         wide = x.dtype if x.dtype.is_float else I64
         total = builder.reduce("add", builder.elementwise(lambda a: cast(a, wide), value), axes)
-        y = builder.elementwise(lambda a: cast(a / cast(as_index(count), wide), x.dtype), total)
-    kept = [extent for axis, extent in enumerate(y.shape) if axis not in axes]
-    return y if builder.options.KeepDims() else builder.reshape(y, kept)
+        y = builder.elementwise(lambda a: cast(a / number(count, wide), x.dtype), total)
+    return y if builder.options.KeepDims() else builder.reshape(y, without(y.shape, axes))
 
 
 def _quantized_mean(builder: Builder, x: Tensor, axes: Sequence[int], count: int) -> Value:
@@ -145,14 +144,6 @@ def cumulative_sum(builder: Builder, x: Tensor, positions: Tensor) -> Value:
         raise Error("a quantized running sum is not supported")
     value, options = builder.read(x), builder.options
     axis = resolve_axis(builder.known(positions)[0], value.rank)
-    extent = value.shape[axis]
-
-    def in_order(y: Value) -> Value:
-        return slice_axis(builder, y, axis, extent, extent - 1, -1) if options.Reverse() else y
-
-    sums = builder.apply(ops.Scan("add", axis), in_order(value))
-    if options.Exclusive():
-        none = (0,) * value.rank
-        shift = ops.Pad(replaced(none, axis, 1), none, ops.identity_of("add", x.dtype))
-        sums = slice_axis(builder, builder.apply(shift, sums), axis, extent, 0)
-    return in_order(sums)
+    return running(
+        builder, "add", value, axis, exclusive=options.Exclusive(), reverse=options.Reverse()
+    )

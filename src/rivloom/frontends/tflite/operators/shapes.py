@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-
 import numpy as np
 import tflite
 
 from rivloom.errors import Error
-from rivloom.expr import as_dim, const, least, product
+from rivloom.expr import const, least, product
 from rivloom.expr.dtypes import U8
-from rivloom.frontends.axes import extended, fixed, resolve_axes, resolve_axis, slice_axis
+from rivloom.frontends.axes import (
+    equal_parts,
+    extended,
+    fixed,
+    flipped,
+    resolve_axes,
+    resolve_axis,
+    split_axis,
+    without,
+)
 from rivloom.frontends.lookup import with_axis
 from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
 from rivloom.frontends.tflite.reader import Tensor, integers
@@ -35,7 +42,7 @@ def squeeze(builder: Builder, x: Tensor) -> Value:
     value = builder.read(x)
     axes = [resolve_axis(a, value.rank) for a in integers(builder.options.SqueezeDimsAsNumpy())]
     axes = axes or [axis for axis, extent in enumerate(value.shape) if extent == 1]
-    return builder.reshape(value, [n for axis, n in enumerate(value.shape) if axis not in axes])
+    return builder.reshape(value, without(value.shape, axes))
 
 
 @operator("EXPAND_DIMS")
@@ -91,7 +98,7 @@ def tile(builder: Builder, x: Tensor, multiples: Tensor) -> Value:
 def reverse(builder: Builder, x: Tensor, axes: Tensor) -> Value:
     value = builder.read(x)
     for axis in resolve_axes(builder.known(axes), value.rank):
-        value = slice_axis(builder, value, axis, value.shape[axis], value.shape[axis] - 1, -1)
+        value = flipped(builder, value, axis)
     return value
 
 
@@ -135,10 +142,9 @@ def pack(builder: Builder, *inputs: Tensor) -> Value:
 def _parts(builder: Builder, x: Value, axis: int) -> list[Value]:
     """Equal slices, one for each of the operation's outputs."""
     count = len(builder.operation.outputs)
-    size, rest = divmod(fixed(x.shape[axis], "the axis"), count)
-    if rest:
+    if fixed(x.shape[axis], "the axis") % count:
         raise Error(f"axis {axis} of {x.type} does not divide into {count} parts")
-    return [slice_axis(builder, x, axis, size, part * size) for part in range(count)]
+    return equal_parts(builder, x, axis, count)
 
 
 @operator("SPLIT")
@@ -152,15 +158,14 @@ def split_by_sizes(builder: Builder, x: Tensor, parts: Tensor, axis: Tensor) -> 
     value, given = builder.read(x), builder.known(parts)
     at = resolve_axis(builder.known(axis)[0], value.rank)
     sizes = [value.shape[at] - sum(given) - 1 if size == -1 else size for size in given]
-    *starts, total = accumulate(sizes, initial=0)
-    if as_dim(total) != value.shape[at] or min(map(least, sizes)) < 0:
+    if min(map(least, sizes)) < 0:
         raise Error(f"axis {at} of {value.type} cannot be split into {given}")
-    return [slice_axis(builder, value, at, *part) for part in zip(sizes, starts, strict=True)]
+    return split_axis(builder, value, at, sizes)
 
 
 @operator("UNPACK")
 def unpack(builder: Builder, x: Tensor) -> list[Value]:
     value = builder.read(x)
     axis = resolve_axis(builder.options.Axis(), value.rank)
-    rest = value.shape[:axis] + value.shape[axis + 1 :]
+    rest = without(value.shape, [axis])
     return [builder.reshape(part, rest) for part in _parts(builder, value, axis)]
