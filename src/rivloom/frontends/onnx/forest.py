@@ -68,15 +68,10 @@ def reached_leaves(builder: Builder, x: Value, forest: Forest) -> Value:
 
     features, row = field([node.feature for node in nodes], at), positions(body, rows, 0, 2)
     offsets = body.elementwise(lambda i, feature: i * number(width) + feature, row, features)
-    edges = body.elementwise(
-        _edge,
-        *(
-            at,
-            take(body, values, offsets),
-            take(body, constant(thresholds.astype(dtype.numpy)), at),
-        ),
-        field([node.true_for for node in nodes], at),
-    )
+    value = take(body, values, offsets)
+    threshold = take(body, constant(thresholds.astype(dtype.numpy)), at)
+    true_for = field([node.true_for for node in nodes], at)
+    edges = body.elementwise(_edge, at, value, threshold, true_for)
     children = [child for node in nodes for child in (node.if_false, node.if_true)]
     return loop.finish([field(children, edges)])[1]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +36,10 @@ _DAMAGED = "it is truncated, or is not an ONNX model. Copy or export it again."
 _BY_NUMPY_NAME = {d.numpy_name: d for d in DTYPES.values() if d.name not in ("u1", "index")}
 
 refusing = partial(refusing_damage, format="ONNX")
+
+
+def refusing_model(source: Path | onnx.ModelProto) -> AbstractContextManager[None]:
+    return refusing(str(source) if isinstance(source, Path) else "ONNX model")
 
 
 def read_model(source: Path | onnx.ModelProto) -> ir.Model:

@@ -18,7 +18,7 @@ from rivloom.expr import Dim
 from rivloom.frontends.inputs import BoundInputs, Declared, bind_inputs
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.calls import attribute_problems, is_supported
-from rivloom.frontends.onnx.reader import declared_shape, element_type, read_model, refusing
+from rivloom.frontends.onnx.reader import declared_shape, element_type, read_model, refusing_model
 from rivloom.frontends.onnx.registry import node_name
 from rivloom.frontends.survey import Obstacle, Survey, bind_or_guess, merged
 from rivloom.graph.builder import constant
@@ -27,7 +27,7 @@ from rivloom.options import Bindings
 
 
 def survey_model(source: Path | onnx.ModelProto, bindings: Bindings) -> Survey:
-    with refusing(str(source) if isinstance(source, Path) else "ONNX model"):
+    with refusing_model(source):
         return _Surveyor(read_model(source)).survey(bindings)
 
 

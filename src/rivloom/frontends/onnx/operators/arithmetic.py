@@ -9,18 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from rivloom.expr import (
-    DType,
-    Expr,
-    binary,
-    bitcast,
-    cast,
-    const,
-    equal,
-    minimum,
-    select,
-    unary,
-)
+from rivloom.expr import DType, Expr, binary, bitcast, cast, const, equal, minimum, select, unary
 from rivloom.expr.dtypes import F8E8M0, F16, F32, F64, I32, I64
 from rivloom.expr.formats import FORMATS, power_of_two_code
 from rivloom.frontends.formulas import ceiling, floor, magnitude, power, round_to_even, sign
@@ -35,11 +24,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Neg": lambda x: -x,
     "Sign": sign,
     "Reciprocal": lambda x: 1 / x,
-    "Sqrt": lambda x: unary("sqrt", x),
-    "Exp": lambda x: unary("exp", x),
-    "Expm1": lambda x: unary("expm1", x),
-    "Log1p": lambda x: unary("log1p", x),
-    "Erf": lambda x: unary("erf", x),
+    **{name: partial(unary, name.lower()) for name in ("Sqrt", "Exp", "Expm1", "Log1p", "Erf")},
     **{name: partial(unary, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh")},
     **{name: partial(unary, name.lower()) for name in ("Asin", "Acos", "Atan")},
     **{name: partial(unary, name.lower()) for name in ("Asinh", "Acosh", "Atanh")},

@@ -5,20 +5,11 @@ from __future__ import annotations
 import math
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Expr,
-    as_index,
-    cast,
-    equal,
-    fma,
-    product,
-    select,
-    unary,
-)
+from rivloom.expr import Expr, cast, equal, fma, product, select, unary
 from rivloom.expr.dtypes import I32
 from rivloom.frontends.axes import as_matrices
 from rivloom.frontends.bodies import CountedLoop
-from rivloom.frontends.lookup import position_of
+from rivloom.frontends.lookup import filled, position_of, size_of, take
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, partial_sum_type, sum_type, widened
 from rivloom.frontends.onnx.registry import operator
@@ -77,10 +68,10 @@ def determinant(builder: Builder, x: Value) -> Value:
         raise Error(f"{x.type} does not hold square matrices")
     *batch, size, _ = x.shape
     matrices = builder.reshape(widened(builder, x), (product(batch), size, size))
-    ones = builder.broadcast(builder.scalar(1, matrices.dtype), (product(batch), 1, 1))
+    ones = filled(builder, 1, matrices.dtype, (product(batch), 1, 1))
     if size == 0:
         return convert(builder, builder.reshape(ones, batch), x.dtype)
-    loop = CountedLoop(builder, builder.generate(lambda: cast(as_index(size), I32), ()))
+    loop = CountedLoop(builder, size_of(builder, size))
     *_, result = loop.finish(_eliminate(loop.body, loop.round, *map(loop.carry, (matrices, ones))))
     return convert(builder, builder.reshape(result, batch), x.dtype)
 
@@ -91,7 +82,7 @@ def _eliminate(builder: Builder, number: Value, matrices: Value, so_far: Value) 
     rows = builder.generate(lambda at, _: cast(at, I32), (matrices.shape[1], 1))
 
     def column_of(x: Value) -> Value:
-        return builder.apply(ops.Gather(2), x, current)
+        return take(builder, x, current, 2)
 
     def merit(a: Expr, row: Expr, first: Expr) -> Expr:
         return select(row < first, -1, select(equal(a, a), unary("abs", a), math.inf))
@@ -102,7 +93,7 @@ def _eliminate(builder: Builder, number: Value, matrices: Value, so_far: Value) 
     is_best = builder.elementwise(equal, rows, best)
     alone = builder.elementwise(lambda chosen, a: select(chosen, a, 0), is_best, matrices)
     pivot_row = builder.reduce("add", alone, [1])
-    displaced = builder.apply(ops.Gather(1), matrices, current)
+    displaced = take(builder, matrices, current, 1)
     swapped, pivot = builder.elementwise(select, is_best, displaced, matrices), column_of(pivot_row)
     factors = builder.elementwise(
         lambda a, p: select(equal(p, 0), 0, -a / p), column_of(swapped), pivot

@@ -11,11 +11,13 @@ from rivloom.errors import Error
 from rivloom.expr import binary, cast, product, select, unary
 from rivloom.expr.dtypes import F32, U8, integer
 from rivloom.frontends.axes import remap_axis, resolve_axis, slice_axis
+from rivloom.frontends.lookup import move_axis, with_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators import quantized
 from rivloom.frontends.onnx.operators.arithmetic import convert
 from rivloom.frontends.onnx.operators.matrices import gemm, matmul
 from rivloom.frontends.onnx.operators.quantized import real, requantized
+from rivloom.frontends.onnx.operators.reductions import global_average_pool
 from rivloom.frontends.onnx.operators.windows import AutoPad, average_pool
 from rivloom.frontends.onnx.registry import Ints, operator
 from rivloom.graph import ops
@@ -89,8 +91,7 @@ def _on_planes(
 ) -> Value:
     if not channels_last:
         return pool(x)
-    y = pool(builder.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1))))
-    return builder.transpose(y, (0, *range(2, x.rank), 1))
+    return move_axis(builder, pool(move_axis(builder, x, x.rank - 1, 1)), 1, x.rank - 1)
 
 
 @microsoft("QLinearAveragePool")
@@ -126,11 +127,7 @@ def qlinear_average_pool(
 
 @microsoft("QLinearGlobalAveragePool")
 def qlinear_global_average_pool(builder: Builder, *inputs: Value, channels_last: int = 0) -> Value:
-    def mean(x: Value) -> Value:
-        count = product(x.shape[2:])
-        factor = 1 / count if isinstance(count, int) else 1 / cast(count, x.dtype)
-        return builder.elementwise(lambda a: a * factor, builder.reduce("add", x, range(2, x.rank)))
-
+    mean = partial(global_average_pool, builder)
     return _unary(builder, partial(_on_planes, builder, mean, channels_last), *inputs)
 
 
@@ -269,5 +266,5 @@ def _block_zero_points(builder: Builder, given: Value | None, columns: int, bits
 def _fields(builder: Builder, packed: Value, bits: int) -> Value:
     """The integers in each byte, lowest first, along a new last axis."""
     shifts, dtype = constant(np.arange(0, 8, bits, dtype=np.uint8)), integer(bits, signed=False)
-    column = builder.reshape(packed, (*packed.shape, 1))
+    column = with_axis(builder, packed, packed.rank)
     return builder.elementwise(lambda x, by: cast(x >> by & dtype.limits[1], dtype), column, shifts)

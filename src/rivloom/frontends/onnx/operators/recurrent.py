@@ -8,10 +8,11 @@ from inspect import signature
 from typing import Literal
 
 from rivloom.errors import Error
-from rivloom.expr import Dim, as_index, cast, fma, select, unary
+from rivloom.expr import Dim, fma, select, unary
 from rivloom.expr.dtypes import I32
 from rivloom.frontends.axes import equal_parts, fixed, one_each, slice_axis
 from rivloom.frontends.bodies import CountedLoop
+from rivloom.frontends.lookup import component, filled, number, size_of, stack, take, with_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators import activations as functions
 from rivloom.frontends.onnx.operators.matrices import matmul
@@ -121,7 +122,7 @@ class _Layer:
         return [found[side * count : (side + 1) * count] for side in range(self.sides)]
 
     def of_side(self, x: Value, side: int) -> Value:
-        return self.builder.reshape(slice_axis(self.builder, x, 0, 1, side), x.shape[1:])
+        return component(self.builder, x, 0, side)
 
     def recurrence(self, side: int) -> Value:
         return self.builder.transpose(self.of_side(self.r, side), (1, 0))
@@ -142,13 +143,12 @@ class _Layer:
         if steps == 1:  # a streaming model's, which needs no loop
             current, time = builder.reshape(projected, projected.shape[1:]), builder.scalar(0, I32)
             return self._step(builder, cell, current, time, state)
-        count = cast(as_index(steps), I32)
-        loop = CountedLoop(builder, builder.generate(lambda: count, ()))
+        loop = CountedLoop(builder, size_of(builder, steps))
         body, time = loop.body, loop.round
         if side or self.direction == "reverse":
-            time = body.elementwise(lambda done: count - 1 - done, time)
+            time = body.elementwise(lambda done: number(steps) - 1 - done, time)
         outputs, *state = map(loop.carry, [self._zeros((steps, batch, hidden)), *state])
-        current = body.apply(ops.Gather(0), projected, time)
+        current = take(body, projected, time)
         output, *state = self._step(body, cell, current, time, state)
         outputs = body.apply(ops.Scatter(), outputs, body.reshape(time, (1,)), output)
         return loop.finish([outputs, *state])[1:]
@@ -164,20 +164,15 @@ class _Layer:
             alive = builder.elementwise(lambda t, length: t < length, time, lengths)
             output = builder.elementwise(lambda keep, a: select(keep, a, 0), alive, output)
             new = [builder.elementwise(select, alive, *two) for two in zip(new, old, strict=True)]
-        return [builder.reshape(output, (1, *output.shape)), *new]
+        return [with_axis(builder, output, 0), *new]
 
     def joined(self, sides: Sequence[Sequence[Value]]) -> list[Value]:
         """The operator's outputs, from what `run` gave for each direction."""
         builder = self.builder
-
-        def stacked(parts: Sequence[Value], axis: int) -> Value:
-            widened = [builder.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
-            return builder.apply(ops.Concat(axis), *widened) if len(parts) > 1 else widened[0]
-
         outputs, *states = zip(*sides, strict=True)
-        y = stacked(outputs, 1)
+        y = stack(builder, outputs, 1)
         y = builder.transpose(y, (2, 0, 1, 3)) if self.batch_first else y
-        return [y, *(self._swapped(stacked(parts, 0)) for parts in states)]
+        return [y, *(self._swapped(stack(builder, parts, 0)) for parts in states)]
 
     def _initial(self, value: Value | None, side: int, shape: tuple[Dim, Dim]) -> Value:
         if value is None:
@@ -191,7 +186,7 @@ class _Layer:
         return self.builder.transpose(x, (1, 0, 2)) if self.batch_first else x
 
     def _zeros(self, shape: Sequence[Dim]) -> Value:
-        return self.builder.broadcast(self.builder.scalar(0, self.x.dtype), shape)
+        return filled(self.builder, 0, self.x.dtype, shape)
 
 
 def _require_shape(value: Value | None, shape: tuple[Dim, ...]) -> None:

@@ -12,24 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Array,
-    Dim,
-    DType,
-    Expr,
-    as_dim,
-    cast,
-    greatest,
-    select,
-)
+from rivloom.expr import Array, Dim, DType, Expr, as_dim, cast, greatest, select
 from rivloom.expr.dtypes import BOOL, F32, F64
-from rivloom.frontends.axes import (
-    along,
-    fixed,
-    one_each,
-    remap_axis,
-    resolve_axes,
-)
+from rivloom.frontends.axes import along, fixed, one_each, remap_axis, resolve_axes
 from rivloom.frontends.lookup import component, number, positions, take, total_of
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.interpolation import (
@@ -42,7 +27,6 @@ from rivloom.frontends.onnx.interpolation import (
 )
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.registry import Dims, Floats, Ints, operator
-from rivloom.graph import ops
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
 
@@ -264,7 +248,7 @@ def _nearest(builder: Builder, x: Value, stretch: _Stretch, method: _Method) -> 
     if holds_throughout and np.array_equal(indices, np.arange(size) // repeats):
         return remap_axis(builder, x, axis, stretch.size, lambda at: at // repeats)
     fixed(stretch.size, "an axis resized in this way")
-    return builder.apply(ops.Gather(axis), x, constant(indices))
+    return take(builder, x, constant(indices), axis)
 
 
 def _blend(builder: Builder, x: Value, stretch: _Stretch, method: _Method) -> Value:
@@ -282,7 +266,7 @@ def _blend(builder: Builder, x: Value, stretch: _Stretch, method: _Method) -> Va
     terms = [
         builder.elementwise(
             lambda a, weight: a * weight,
-            builder.apply(ops.Gather(axis), x, constant(tap)),
+            take(builder, x, constant(tap), axis),
             along(builder, constant(share.astype(x.dtype.numpy)), axis, x.rank),
         )
         for tap, share in zip(indices, weights, strict=True)

@@ -27,6 +27,7 @@ from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.interpolation import Edge, Mode, clamped, taps_at, weighted_neighbours
 from rivloom.frontends.onnx.operators.arithmetic import convert, widened
 from rivloom.frontends.onnx.operators.matrices import matmul
+from rivloom.frontends.onnx.operators.windows import declared_windows
 from rivloom.frontends.onnx.registry import Dims, Ints, operator
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
@@ -138,9 +139,8 @@ def deform_conv(
 ) -> Value:
     """Samples what each tap meets at each output, and multiplies that by the weights."""
     kernel = tuple(fixed(extent, "a kernel") for extent in weights.shape[2:])
-    windows = _windows(
-        one_each("weights", kernel_shape or kernel, x.rank - 2), strides, dilations, pads
-    )
+    sizes = one_each("weights", kernel_shape or kernel, x.rank - 2)
+    windows = declared_windows(sizes, strides, dilations, pads)
     (result,) = ops.Conv(windows, group, x.dtype).infer(x.type, weights.type)
     (batch, filters, *spatial), taps = result.shape, prod(kernel)
     if offset.shape != (batch, offset_group * taps * len(kernel), *spatial):
@@ -163,16 +163,6 @@ def deform_conv(
             lambda a, b: a + b, y, per_channel(builder, widened(builder, bias), y)
         )
     return convert(builder, y, x.dtype)
-
-
-def _windows(
-    kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints
-) -> tuple[ops.Window, ...]:
-    rank = len(kernel)
-    margins = one_each("pads", pads or [0] * 2 * rank, 2 * rank)
-    steps = one_each("strides", strides or [1] * rank, rank)
-    gaps = one_each("dilations", dilations or [1] * rank, rank)
-    return tuple(map(ops.Window, kernel, steps, gaps, margins[:rank], margins[rank:]))
 
 
 def _tap_position(windows: Sequence[ops.Window], axis: int, tap: Expr, output: Expr) -> Dim:
@@ -209,9 +199,8 @@ def col2im(
     strides: Ints = (),
 ) -> Value:
     """Adds each column's elements to a padded image, and crops that."""
-    windows = _windows(
-        one_each("block_shape", block_shape, len(image_shape)), strides, dilations, pads
-    )
+    sizes = one_each("block_shape", block_shape, len(image_shape))
+    windows = declared_windows(sizes, strides, dilations, pads)
     (blocks,) = ops.Pool("add", windows).infer(TensorType(x.dtype, (1, 1, *image_shape)))
     taps, outputs = prod(block_shape), blocks.shape[2:]
     if x.rank != 3 or as_dim(x.shape[1] % taps) != 0 or x.shape[2] != blocks.size:

@@ -24,18 +24,29 @@ from rivloom.graph.ir import Value
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
-def _windows(x: Value, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[ops.Window]:
+def declared_windows(
+    sizes: Sequence[int], strides: Ints, dilations: Ints, pads: Ints
+) -> tuple[ops.Window, ...]:
+    """An attribute that is empty has its default."""
+    count = len(sizes)
+    steps = one_each("strides", strides or (1,) * count, count)
+    gaps = one_each("dilations", dilations or (1,) * count, count)
+    margins = one_each("pads", pads or (0,) * 2 * count, 2 * count)
+    return tuple(map(ops.Window, sizes, steps, gaps, margins[:count], margins[count:]))
+
+
+def _windows(
+    x: Value, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints
+) -> tuple[ops.Window, ...]:
     count = len(sizes)
     if not count or x.rank != count + 2:
         raise Error(f"a kernel of shape {list(sizes)} does not fit {x.type}")
     if count > MOST_WINDOW_AXES:
         raise Error(f"its window has {count} axes, more than the limit of {MOST_WINDOW_AXES}")
-    strides = tuple(one_each("strides", strides or (1,) * count, count))
-    dilations = tuple(one_each("dilations", dilations or (1,) * count, count))
-    pads = tuple(one_each("pads", pads or (0,) * 2 * count, 2 * count))
-    if min(*sizes, *strides, *dilations) < 1 or min(pads) < 0:
+    windows = declared_windows(sizes, strides, dilations, pads)
+    if any(min(w.size, w.stride, w.dilation) < 1 or min(w.before, w.after) < 0 for w in windows):
         raise Error("kernel sizes, strides and dilations must be positive, and pads not negative")
-    return list(map(ops.Window, sizes, strides, dilations, pads[:count], pads[count:]))
+    return windows
 
 
 def _share(window: ops.Window, total: int, auto_pad: AutoPad) -> ops.Window:
@@ -96,9 +107,8 @@ def conv_windows(
     pads: Ints,
     strides: Ints,
 ) -> tuple[ops.Window, ...]:
-    return _padded(
-        x, _windows(x, _kernel_shape(weights, shape), strides, dilations, pads), auto_pad
-    )
+    windows = _windows(x, _kernel_shape(weights, shape), strides, dilations, pads)
+    return _padded(x, windows, auto_pad)
 
 
 @operator("Conv")
