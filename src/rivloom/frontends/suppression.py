@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import inf
 
-from rivloom.expr import cast, equal, maximum, minimum, select
+from rivloom.expr import Expr, cast, equal, maximum, minimum, select
 from rivloom.expr.dtypes import I32
 from rivloom.frontends.bodies import CountedLoop
 from rivloom.frontends.lookup import component, filled, first_true, positions, put, take, total_of
@@ -35,14 +35,16 @@ def pick_boxes(
     best = body.reduce("max", body.elementwise(lambda m, a: select(m, a, -inf), alive, score), [0])
     is_best = body.elementwise(lambda m, a, b: m & equal(a, b), alive, score, best)
     pick = first_true(body, is_best, 0)
-    alive = body.elementwise(
-        lambda m, share, threshold, at, taken: m & ~(share > threshold) & ~equal(at, taken),
-        *(alive, _overlaps(body, corners, take(body, corners, pick, axis=1)), overlap),
-        *(positions(body, score.shape[0]), pick),
-    )
+    shares = _overlaps(body, corners, take(body, corners, pick, axis=1))
+    places = positions(body, score.shape[0])
+    alive = body.elementwise(_survives, alive, shares, overlap, places, pick)
     picks = put(body, picks, loop.round, body.reshape(pick, ()))
     found, _, picks = loop.finish([alive, picks], any_of(body, alive))
     return picks, found
+
+
+def _survives(alive: Expr, share: Expr, threshold: Expr, place: Expr, taken: Expr) -> Expr:
+    return alive & ~(share > threshold) & ~equal(place, taken)
 
 
 def _overlaps(builder: SymbolicBuilder, boxes: Value, box: Value) -> Value:

@@ -35,8 +35,7 @@ def import_model(path: Path, bindings: Bindings) -> Model:
                 raise Error(f"two of its {role} have the same name")
         if not graph.outputs:
             raise Error("it has no outputs")
-        declared = {x.name: [None if n < 0 else n for n in x.signature] for x in graph.inputs}
-        bound, builder, consts = bind_inputs(declared, bindings), Builder(), {}
+        bound, builder, consts = bind_inputs(graph.declared_shapes, bindings), Builder(), {}
         for tensor in graph.inputs:
             tensor.require_support()
             if (name := tensor.name) in bound.values:

@@ -234,6 +234,10 @@ class Builder(SymbolicBuilder):
             return function(*values)
         return self.interleaved(function(*map(self.planar, values)))
 
+    def each(self, element: Callable[..., Expr], *tensors: Tensor) -> Value:
+        """`pointwise`, for a function of the elements as they are stored."""
+        return self.pointwise(partial(self.elementwise, element), *tensors)
+
     def is_quantized(self, *inputs: Tensor, most_bits: int = 16) -> bool:
         """Whether these and the result are quantized. They must be all of one type."""
         tensors = (*inputs, self.result)
@@ -258,6 +262,10 @@ class Builder(SymbolicBuilder):
         if (name := name_in(tflite.ActivationFunctionType, code)) not in ACTIVATIONS:
             raise Error(f"the fused activation {name} is not supported")
         return ACTIVATIONS[name]
+
+    def require_no_activation(self) -> None:
+        if self.activation() != ACTIVATIONS["NONE"]:
+            raise Error("a fused activation is not supported here")
 
     def clamped(self, x: Value, bounds: tuple[float, float]) -> Value:
         def element(value: Expr) -> Expr:

@@ -95,6 +95,11 @@ class Subgraph:
     operations: tuple[Operation, ...]
     outputs: tuple[Tensor, ...]
 
+    @property
+    def declared_shapes(self) -> dict[str, list[int | None]]:
+        """Of its inputs, with None for each size that is open."""
+        return {x.name: [None if n < 0 else n for n in x.signature] for x in self.inputs}
+
     @cached_property
     def size(self) -> int:
         """How many operations it has, with those of a body counted wherever that is used."""

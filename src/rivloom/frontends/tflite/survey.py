@@ -22,8 +22,7 @@ from rivloom.options import Bindings
 def survey_tflite(path: Path, bindings: Bindings) -> Survey:
     with refusing(str(path)), np.errstate(all="ignore"):
         graph, builder = read_model(path), Builder()
-        declared = {x.name: [None if n < 0 else n for n in x.signature] for x in graph.inputs}
-        bound, obstacles = bind_or_guess(declared, bindings)
+        bound, obstacles = bind_or_guess(graph.declared_shapes, bindings)
         for x in graph.inputs:
             if x.refusal:
                 obstacles.append(Obstacle("input", f"input {x.name!r}: {x.refusal}"))

@@ -17,12 +17,7 @@ from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Value
 from rivloom.quant import tables
-from rivloom.quant.fixed_point import (
-    LARGEST,
-    Multiplier,
-    multiply_fractions,
-    scale_rounding_twice,
-)
+from rivloom.quant.fixed_point import LARGEST, Multiplier, multiply_fractions, scale_rounding_twice
 from rivloom.quant.hard_swish import hard_swish as quantized_hard_swish
 from rivloom.quant.ops import clamp
 from rivloom.quant.roots import inverse_root
@@ -33,7 +28,7 @@ _FAR = 1 << 20
 
 def _of_floats(builder: Builder, element: Callable[..., Expr], *inputs: Tensor) -> Value:
     require_floats(*inputs)
-    return builder.pointwise(partial(builder.elementwise, element), *inputs)
+    return builder.each(element, *inputs)
 
 
 def _in_steps(

@@ -59,13 +59,9 @@ _COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def _each(builder: Builder, element: Callable[..., Expr], *inputs: Tensor) -> Value:
-    return builder.pointwise(partial(builder.elementwise, element), *inputs)
-
-
 def _by_formula(builder: Builder, formula: Callable[..., Expr], *inputs: Tensor) -> Value:
     require_inputs(formula, inputs)
-    return _each(builder, formula, *inputs)
+    return builder.each(formula, *inputs)
 
 
 def _require_unquantized(*inputs: Tensor) -> None:
@@ -90,7 +86,7 @@ def floor_remainder(builder: Builder, a: Tensor, b: Tensor) -> Value:
     _require_unquantized(a, b)
     if a.dtype.is_float:
         raise Error("it is supported for integers, but not for floats")
-    return _each(builder, lambda x, y: formulas.floored(binary("rem", x, y), y), a, b)
+    return builder.each(lambda x, y: formulas.floored(binary("rem", x, y), y), a, b)
 
 
 @operator("ADD_N")
@@ -157,7 +153,7 @@ def squared_difference(builder: Builder, a: Tensor, b: Tensor) -> Value:
 @operator("MAXIMUM", "MINIMUM")
 def extremum(builder: Builder, a: Tensor, b: Tensor) -> Value:
     """Like the reference kernels, it compares quantized tensors as they are stored."""
-    return _each(builder, maximum if builder.operation.kind == "MAXIMUM" else minimum, a, b)
+    return builder.each(maximum if builder.operation.kind == "MAXIMUM" else minimum, a, b)
 
 
 @operator(*_COMPARISONS)
@@ -165,7 +161,7 @@ def compare(builder: Builder, a: Tensor, b: Tensor) -> Value:
     """Quantized tensors are compared as real numbers that are rounded to 256ths."""
     test = _COMPARISONS[builder.operation.kind]
     if not (a.is_quantized or b.is_quantized):
-        return _each(builder, test, a, b)
+        return builder.each(test, a, b)
     require_storage(a)
     require_storage(b)
 
@@ -181,4 +177,4 @@ def choose(builder: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Value:
     mask, x, y = map(builder.read, (condition, a, b))
     if builder.operation.kind == "SELECT" and mask.rank == 1:
         return builder.elementwise(select, along(builder, mask, 0, x.rank), x, y)
-    return _each(builder, select, condition, a, b)
+    return builder.each(select, condition, a, b)

@@ -21,8 +21,7 @@ from rivloom.quant.ops import nearest_integer, quantize_by, real_value
 
 @operator("CAST")
 def convert(builder: Builder, x: Tensor) -> Value:
-    dtype = builder.result.dtype
-    return builder.pointwise(lambda value: builder.elementwise(lambda a: cast(a, dtype), value), x)
+    return builder.each(lambda a: cast(a, builder.result.dtype), x)
 
 
 @operator("QUANTIZE")

@@ -65,10 +65,8 @@ def post_process(
     """Gives the boxes, classes, scores and number of the detections. Unused places hold zeros."""
     settings = _settings(builder.operation.custom_options)
     offsets, scores, priors = (_real(builder, x) for x in (encodings, predictions, anchors))
-    count, background = (
-        priors.shape[0],
-        fixed(scores.shape[-1], "the classes") - settings.num_classes,
-    )
+    count = priors.shape[0]
+    background = fixed(scores.shape[-1], "the classes") - settings.num_classes
     fits = offsets.shape[:-1] == scores.shape[:-1] == (1, count) and priors.shape == (count, 4)
     if not fits or background not in (0, 1) or fixed(offsets.shape[-1], "a box") < 4:
         raise Error(f"{offsets.type} and {scores.type} do not fit the anchors {priors.type}")
@@ -154,10 +152,8 @@ def _in_each_class(builder: Builder, corners: Value, scores: Value, settings: _S
     by_class = builder.transpose(scores, (1, 0))
     loop = CountedLoop(builder, builder.scalar(classes, I32))
     shape = max(classes, -(-most // each)), each
-    boxes, ranks = (
-        loop.carry(filled(builder, 0, I32, shape)),
-        loop.carry(filled(builder, -inf, F32, shape)),
-    )
+    boxes = loop.carry(filled(builder, 0, I32, shape))
+    ranks = loop.carry(filled(builder, -inf, F32, shape))
     body, total = loop.body, loop.carry(builder.scalar(0, I32))
     score = take(body, by_class, loop.round)
     picks, count = _kept(body, corners, score, settings, each)

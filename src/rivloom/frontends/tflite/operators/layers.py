@@ -140,13 +140,10 @@ def fully_connected(
     if options and options.WeightsFormat():
         raise Error("shuffled weights are not supported")
     units, depth = matrix.shape
-    left, right = (
-        builder.reshape(rows, (rows.type.size // depth, depth)),
-        builder.transpose(matrix, (1, 0)),
-    )
-    y = weighted(
-        builder, ops.MatMul(x.dtype), Operands(left, right, _read(builder, bias), x, weights, 0)
-    )
+    left = builder.reshape(rows, (rows.type.size // depth, depth))
+    right = builder.transpose(matrix, (1, 0))
+    operands = Operands(left, right, _read(builder, bias), x, weights, 0)
+    y = weighted(builder, ops.MatMul(x.dtype), operands)
     keeps_axes = options and options.KeepNumDims()
     return builder.reshaped_result(y, (*rows.shape[:-1], units)) if keeps_axes else y
 
@@ -157,10 +154,8 @@ def batch_matmul(builder: Builder, a: Tensor, b: Tensor) -> Value:
         return move_axis(builder, x, x.rank - 1, x.rank - 2) if is_adjoint else x
 
     options = builder.options
-    left, right = (
-        oriented(builder.read(a), options.AdjX()),
-        oriented(builder.read(b), options.AdjY()),
-    )
+    left = oriented(builder.read(a), options.AdjX())
+    right = oriented(builder.read(b), options.AdjY())
     channel_axis = right.rank - 1 - options.AdjY()
     left, right, shape = as_matrices(builder, left, right)
     y = weighted(builder, ops.MatMul(a.dtype), Operands(left, right, None, a, b, channel_axis))

@@ -6,7 +6,7 @@ from rivloom.errors import Error
 from rivloom.expr import Expr, const, greatest, maximum, product, unary
 from rivloom.expr.dtypes import I16, I32
 from rivloom.frontends import formulas
-from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator, require_floats
+from rivloom.frontends.tflite.builder import Builder, operator, require_floats
 from rivloom.frontends.tflite.reader import Tensor
 from rivloom.graph import ops
 from rivloom.graph.ir import Value
@@ -50,8 +50,7 @@ def log_softmax(builder: Builder, x: Tensor) -> Value:
 
 @operator("L2_NORMALIZATION")
 def l2_normalization(builder: Builder, x: Tensor) -> Value:
-    if builder.activation() != ACTIVATIONS["NONE"]:
-        raise Error("a fused activation is not supported here")
+    builder.require_no_activation()
     is_quantized, value = builder.is_quantized(x, most_bits=8), builder.read(x)
     terms = builder.steps(value, x) if is_quantized else value
     total = builder.reduce("add", builder.elementwise(lambda a: a * a, terms), [value.rank - 1])

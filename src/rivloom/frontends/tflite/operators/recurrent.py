@@ -67,9 +67,8 @@ class _FloatCell:
 
         admit, keep, fresh, show = equal_parts(builder, sums, 1, 4)
         cell = builder.elementwise(remembered, cell, admit, keep, fresh)
-        return builder.elementwise(
-            lambda c, o: unary("sigmoid", o) * unary("tanh", c), cell, show
-        ), cell
+        shown = builder.elementwise(lambda c, o: unary("sigmoid", o) * unary("tanh", c), cell, show)
+        return shown, cell
 
 
 @dataclass(frozen=True)

@@ -109,20 +109,16 @@ def _quantized_mean(builder: Builder, x: Tensor, axes: Sequence[int], count: int
 def arg_extremum(builder: Builder, x: Tensor, positions: Tensor) -> Value:
     value = builder.read(x)
     axis = resolve_axis(builder.known(positions)[0], value.rank)
-    found = position_of(
-        builder, builder.operation.kind[-3:].lower(), _ordered(builder, value), axis
-    )
+    combine = builder.operation.kind.removeprefix("ARG_").lower()
+    found = position_of(builder, combine, _ordered(builder, value), axis)
     found = component(builder, found, axis, 0)
     return builder.elementwise(lambda at: cast(at, builder.result.dtype), found)
 
 
 def _ordered(builder: Builder, x: Value) -> Value:
     """In a type that every target can compare."""
-    return (
-        builder.elementwise(lambda a: cast(a, I32), x)
-        if x.dtype.bits < 32 and not x.dtype.is_float
-        else x
-    )
+    is_narrow = x.dtype.bits < 32 and not x.dtype.is_float
+    return builder.elementwise(lambda a: cast(a, I32), x) if is_narrow else x
 
 
 @operator("TOPK_V2")
@@ -133,9 +129,8 @@ def top_k(builder: Builder, x: Tensor, count: Tensor) -> tuple[Value, Value]:
         raise Error(f"{value.type} has no top {k}")
     order = builder.apply(ops.Sort(last, descending=True), _ordered(builder, value))
     best, dtype = slice_axis(builder, order, last, k, 0), builder.operation.outputs[1].dtype
-    return take_along(builder, value, best, last), builder.elementwise(
-        lambda a: cast(a, dtype), best
-    )
+    values = take_along(builder, value, best, last)
+    return values, builder.elementwise(lambda a: cast(a, dtype), best)
 
 
 @operator("CUMSUM")

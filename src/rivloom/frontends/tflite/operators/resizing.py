@@ -84,13 +84,10 @@ def resize_bilinear(builder: Builder, x: Tensor, sizes: Tensor) -> Value:
         return _blended(builder, _blended(builder, image, 1, rows), 2, columns)
     lines = [_picked(builder, image, 1, indices) for indices in rows[:2]]
     corners = [_picked(builder, line, 2, indices) for indices in columns[:2] for line in lines]
-    down, across = (
-        along(builder, constant(rows.share), 1, 4),
-        along(builder, constant(columns.share), 2, 4),
-    )
-    return builder.elementwise(
-        _mix_exactly if is_signed else _mix_in_floats, down, across, *corners
-    )
+    down = along(builder, constant(rows.share), 1, 4)
+    across = along(builder, constant(columns.share), 2, 4)
+    mix = _mix_exactly if is_signed else _mix_in_floats
+    return builder.elementwise(mix, down, across, *corners)
 
 
 def _float_neighbours(builder: Builder, old: int, new: int) -> _Neighbours:

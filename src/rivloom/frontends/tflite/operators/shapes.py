@@ -19,7 +19,7 @@ from rivloom.frontends.axes import (
     without,
 )
 from rivloom.frontends.lookup import with_axis
-from rivloom.frontends.tflite.builder import ACTIVATIONS, Builder, operator
+from rivloom.frontends.tflite.builder import Builder, operator
 from rivloom.frontends.tflite.reader import Tensor, integers
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
@@ -124,8 +124,7 @@ def _of_one_scale(builder: Builder, inputs: tuple[Tensor, ...]) -> list[Value]:
 def concatenation(builder: Builder, *inputs: Tensor) -> Value:
     values = _of_one_scale(builder, inputs)
     axis = resolve_axis(builder.options.Axis(), values[0].rank)
-    if builder.activation() != ACTIVATIONS["NONE"]:
-        raise Error("a fused activation is not supported here")
+    builder.require_no_activation()
     if {value.rank for value in values} != {4}:
         return builder.apply(ops.Concat(axis), *values)
     joined = builder.apply(ops.Concat((0, 2, 3, 1)[axis]), *map(builder.planar, values))
