@@ -19,6 +19,8 @@ Declared = Sequence[int | str | None]
 """Each axis of an input: its size, the name of an open dimension, or None for an unnamed one."""
 _Axes = dict[str, list[int | str]]
 """The axes of each input, once every open dimension has a name."""
+_Size = int | Expr | Range | str
+"""A string is a sum of other dimensions."""
 
 
 class OpenDimensionsError(Error):
@@ -62,23 +64,15 @@ def bind_inputs(declared: Mapping[str, Declared | None], bindings: Bindings) -> 
     arrays = {name: v.shape for name, v in values.items() if v.ndim or declared[name] is None}
     given = {**arrays, **bindings.shapes}
     inputs = {name: _name_axes(name, axes, given.get(name)) for name, axes in declared.items()}
-    sizes = _requested_sizes(inputs, bindings, arrays)
     open_dims = dict.fromkeys(a for axes in inputs.values() for a in axes if isinstance(a, str))
-    spellings = _spellings(inputs)
-    suggested, settled = (
-        {
-            axis: each[key]
-            for key, (axis, _) in spellings.items()
-            if key in each and axis in open_dims
-        }
-        for each in (bindings.suggested, bindings.settled)
-    )
-    sizes = {str(axis): size for axis, size in {**suggested, **sizes, **settled}.items()}
-    # Exporters name a dimension after the sum that it is.
-    sums = (name for name in open_dims if "+" in name and name not in sizes)
-    sizes |= {
-        name: name for name in sums if all(t.isdecimal() or t in open_dims for t in _terms(name))
+    sizes = {
+        **_of_open_dims(inputs, bindings.suggested),
+        **_requested_sizes(inputs, bindings, arrays),
+        **_of_open_dims(inputs, bindings.settled),
     }
+    for name in open_dims:  # exporters name a dimension after the sum that it is
+        if "+" in name and all(term.isdecimal() or term in open_dims for term in _terms(name)):
+            sizes.setdefault(name, name)
     notices = []
     for name, axes in inputs.items():
         if axes and isinstance(axes[0], str) and axes[0] not in sizes:
@@ -119,6 +113,15 @@ def with_offers(declared: Mapping[str, Declared | None], bindings: Bindings) -> 
     return Bindings(*own, bindings.settled, bindings.suggested)
 
 
+def _of_open_dims(inputs: _Axes, sizes: Mapping[str, _Size]) -> dict[str, _Size]:
+    """Those of `sizes` that speak of an open dimension in any way, under its own name."""
+    return {
+        axis: sizes[key]
+        for key, (axis, _) in _spellings(inputs).items()
+        if key in sizes and isinstance(axis, str)
+    }
+
+
 def _terms(text: str) -> list[str]:
     return [term.strip() for term in text.split("+")]
 
@@ -151,7 +154,9 @@ def _fixed_value(name: str, given: object, declared: Mapping[str, Declared | Non
             f"--const: give input {name!r} a number, a rectangular list of them, or an .npy file"
         ) from None
     if array.ndim and (axes := declared[name]) is not None and len(axes) != array.ndim:
-        raise Error(f"--const gives input {name!r} {list(array.shape)}, but it is {_text(axes)}")
+        raise Error(
+            f"--const gives input {name!r} {list(array.shape)}, but it is {shape_text(axes)}"
+        )
     return array
 
 
@@ -173,12 +178,13 @@ def _name_axes(name: str, axes: Declared | None, given: Sequence[int] | None) ->
         axes = [None] * len(given)
     if given is not None and len(given) != len(axes):
         raise Error(
-            f"--shape gives input {name!r} {len(given)} axes, but it has {len(axes)}: {_text(axes)}"
+            f"--shape gives input {name!r} {len(given)} axes, "
+            f"but it has {len(axes)}: {shape_text(axes)}"
         )
     return [f"{name}:{at}" if axis is None else axis for at, axis in enumerate(axes)]
 
 
-def _text(axes: Declared) -> str:
+def shape_text(axes: Declared) -> str:
     return f"[{', '.join('?' if axis is None else str(axis) for axis in axes)}]"
 
 
@@ -191,7 +197,7 @@ def _spellings(inputs: _Axes) -> dict[str, tuple[int | str, str]]:
 
 def _requested_sizes(
     inputs: _Axes, bindings: Bindings, arrays: Mapping[str, Sequence[int]]
-) -> dict[str, Dim | Range | str]:
+) -> dict[str, _Size]:
     """The size of each open dimension that a flag speaks of."""
     spellings = _spellings(inputs)
     requests: list[tuple[str, int | str, str, int | Range | str]] = []
@@ -199,7 +205,7 @@ def _requested_sizes(
     whole += [(f"--const for {n!r}, of shape {list(s)},", n, s) for n, s in arrays.items()]
     for flag, name, shape in whole:
         if len(shape) != len(inputs[name]):
-            raise Error(f"{flag} contradicts the shape {_text(inputs[name])}")
+            raise Error(f"{flag} contradicts the shape {shape_text(inputs[name])}")
         requests += [(flag, a, name, size) for a, size in zip(inputs[name], shape, strict=True)]
     for key, size in bindings.dims.items():
         if key not in spellings:
@@ -208,13 +214,14 @@ def _requested_sizes(
             raise Error(f"--dim: there is no dimension {key!r}. {advice}")
         requests.append((_flag("--dim", key, size), *spellings[key], size))
 
-    sizes: dict[str, Dim | Range | str] = {}
+    sizes: dict[str, _Size] = {}
     flags: dict[str, str] = {}
     for flag, axis, name, size in requests:
         if isinstance(axis, int):
             if size != axis:
                 raise Error(
-                    f"{flag} contradicts the model, whose input {name!r} is {_text(inputs[name])}. "
+                    f"{flag} contradicts the model, "
+                    f"whose input {name!r} is {shape_text(inputs[name])}. "
                     "Only open dimensions can be set; export the model again to change the others."
                 )
         elif not isinstance(size, Range | str) and not 1 <= size < 1 << 31:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from rivloom.errors import Error
 from rivloom.expr import Array
-from rivloom.frontends.inputs import Declared, bind_inputs, with_offers
+from rivloom.frontends.inputs import Declared, bind_inputs, shape_text, with_offers
 from rivloom.frontends.onnx.reader import declared_shape, element_type
 from rivloom.options import Bindings, Range
 from rivloom.quantizer.layers import name_of
@@ -28,8 +28,7 @@ class Port:
     """Its `--const`."""
 
     def __str__(self) -> str:
-        axes = ", ".join("?" if axis is None else str(axis) for axis in self.shape or ())
-        return f"{self.dtype}[{axes}]"
+        return f"{self.dtype}{shape_text(self.shape or ())}"
 
 
 def ports_of(model: ir.Model, bindings: Bindings) -> list[Port]:
