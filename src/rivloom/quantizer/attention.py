@@ -42,7 +42,8 @@ def _product_after(softmax: ir.Node) -> ir.Node | None:
     if not is_last or weights.is_graph_output() or [x.op_type for x in readers] != ["MatMul"]:
         return None
     left, right = (operand(readers[0], slot) for slot in range(2))
-    return readers[0] if left is weights is not right and right.const_value is None else None
+    weighs_values = left is weights and right is not weights and right.const_value is None
+    return readers[0] if weighs_values else None
 
 
 def _split(model: ir.Model, softmax: ir.Node, product: ir.Node) -> None:

@@ -35,8 +35,13 @@ class Choice:
     """How many weights share a scale: a number of them, a `channel` or the `tensor`."""
 
     @property
+    def formats(self) -> list[NumberFormat]:
+        """Those that are not f32."""
+        return [format for format in (self.weights, self.activations) if format]
+
+    @property
     def opset(self) -> int:
-        needs = [format.opset for format in (self.weights, self.activations) if format]
+        needs = [format.opset for format in self.formats]
         return max([*needs, GROUP_OPSET if isinstance(self.group_size, int) else 0])
 
     @property
@@ -108,8 +113,7 @@ def _group_size(
 
 def assign(layers: Sequence[Layer], choice: Choice, spare: bool = True) -> dict[str, Choice]:
     """The choice for each layer. With `spare`, those that fewer bits would ruin keep 8."""
-    formats = [format for format in (choice.weights, choice.activations) if format]
-    is_binary = any(format.kind == "sign" for format in formats)
+    is_binary = any(format.kind == "sign" for format in choice.formats)
     spared = _delicate(layers, is_binary) if spare else set()
     if spare and not is_binary:
         spared |= _smallest([layer for layer in layers if layer not in spared])

@@ -90,7 +90,7 @@ def _within_halves(
     safe = dict(choices)
     for layer in layers:
         choice = choices[layer.name]
-        if _FP16 not in (choice.weights, choice.activations):
+        if _FP16 not in choice.formats:
             continue
         is_large = np.abs(layer.weights).max() > _FP16.largest
         if is_large and choice.weights is _FP16:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from rivloom.expr import Array
+from rivloom.frontends.onnx.writer import fresh_name
 from rivloom.quantizer.layers import name_of, optional_operand
 
 _AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMax": 18}
@@ -19,17 +19,14 @@ _AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMax": 18}
 class Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
-        self._taken: set[str | None] = set()
+        self._taken: set[str] = set()
         for each in (graph, *graph.subgraphs()):
-            self._taken.update(each.initializers, (value.name for value in each.inputs))
+            self._taken.update(each.initializers, map(name_of, each.inputs))
             for node in each:
-                self._taken.update([node.name], (value.name for value in node.outputs))
+                self._taken.update([node.name or ""], map(name_of, node.outputs))
 
     def fresh(self, stem: str) -> str:
-        names = (f"{stem}_{number}" if number else stem for number in count())
-        name = next(name for name in names if name not in self._taken)
-        self._taken.add(name)
-        return name
+        return fresh_name(stem, self._taken)
 
     def constant(
         self, stem: str, array: Array | float, type: ir.DataType | None = None
@@ -37,9 +34,7 @@ class Editor:
         """An initializer of `type`, or else of f32."""
         type, name = type or ir.DataType.FLOAT, self.fresh(stem)
         tensor = ir.Tensor(np.asarray(array, order="C").astype(type.numpy(), copy=False), name=name)
-        value = ir.Value(
-            name=name, shape=tensor.shape, type=ir.TensorType(type), const_value=tensor
-        )
+        value = ir.val(name, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -123,7 +123,7 @@ def _divide_input(editor: Editor, readers: Sequence[Layer], factors: Array) -> N
     gains = editor.constant(f"{name_of(value)}_smoothing", 1 / factors)
     smoothed = editor.node(readers[0].node, "Mul", [value, gains], f"{name_of(value)}_smoothed")
     for layer in readers:
-        set_input(layer.node, 1 - layer.weight_slot, smoothed)
+        set_input(layer.node, layer.input_slot, smoothed)
 
 
 def _peaks(layer: Layer) -> Array:

@@ -51,8 +51,7 @@ class Job:
     @property
     def learns(self) -> bool:
         """Whether its errors are large enough for the samples to be of use."""
-        formats = [format for format in (self.choice.weights, self.choice.activations) if format]
-        return has_rows(self.layer) and any(format.kind != "cast" for format in formats)
+        return has_rows(self.layer) and any(format.kind != "cast" for format in self.choice.formats)
 
     @property
     def compensates(self) -> bool:
@@ -127,10 +126,9 @@ def _observe(
 def _unclipped(rows: Array, rounded: Array, activation: Activation | None) -> Array:
     """Eight bits clip only rare outliers. A bias that made up for those would be wrong for every
     other position."""
-    if activation is None or activation.format.bits < 8:
+    if activation is None or activation.format.bits < 8 or activation.format.kind != "integer":
         return rounded
-    is_clipped = np.abs(rows - rounded) > activation.scale
-    return np.where(is_clipped, rows, rounded) if activation.format.kind == "integer" else rounded
+    return np.where(np.abs(rows - rounded) > activation.scale, rows, rounded)
 
 
 def paired_rows(

@@ -38,9 +38,13 @@ class Layer:
         return self.node.name or ""
 
     @property
+    def input_slot(self) -> int:
+        return 1 - self.weight_slot
+
+    @property
     def input(self) -> ir.Value:
         """For a table, the indices."""
-        return operand(self.node, 1 - self.weight_slot)
+        return operand(self.node, self.input_slot)
 
     @property
     def output(self) -> ir.Value:
@@ -83,6 +87,11 @@ class Layer:
     @property
     def is_convolution(self) -> bool:
         return self.kind in ("conv", "depthwise", "transposed")
+
+    def along_input(self, vector: Array) -> Array:
+        """One value for each channel of the input, shaped to broadcast against it."""
+        after = self.weights.ndim - 2 if self.is_convolution else -1 - self.input_axis
+        return vector.reshape(-1, *[1] * after)
 
 
 def find_layers(model: ir.Model) -> list[Layer]:

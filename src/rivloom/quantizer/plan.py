@@ -35,10 +35,14 @@ class Weights:
         scale = along(np.asarray(self.scale, np.float32), layer.channel_axis, values.ndim)
         if self.zero_point is not None:
             values -= np.asarray(self.zero_point, np.float32).reshape(scale.shape)
-        if self.multipliers is not None:
-            groups = np.arange(values.shape[layer.depth_axis]) // self.group_size
-            scale = scale * self.multipliers.take(groups, layer.depth_axis).astype(np.float32)
-        return np.asarray(values * scale)
+        return np.asarray(values * (scale * self.multiplier_of_each(layer)))
+
+    def multiplier_of_each(self, layer: Layer) -> Array:
+        """In f32, and shaped to broadcast to the codes."""
+        if self.multipliers is None:
+            return np.ones((), np.float32)
+        groups = np.arange(self.codes.shape[layer.depth_axis]) // self.group_size
+        return self.multipliers.take(groups, layer.depth_axis).astype(np.float32)
 
     @property
     def packed_bytes(self) -> int:

@@ -102,13 +102,13 @@ def _stack(array: Array, port: Port, split_batches: bool) -> Any:
     shape = port.shape
     if shape is None:
         return [array]
-    if array.ndim == len(shape) + 1 and _fits(array.shape[1:], shape):
+    if array.ndim == len(shape) + 1 and fits(array.shape[1:], shape):
         return array
-    if array.ndim == len(shape) - 1 and _fits((1, *array.shape), shape):
+    if array.ndim == len(shape) - 1 and fits((1, *array.shape), shape):
         return [array[np.newaxis]]
-    if _fits(array.shape, shape) and not (split_batches and array.ndim > 1):
+    if fits(array.shape, shape) and not (split_batches and array.ndim > 1):
         return [array]
-    if array.ndim == len(shape) and _fits(array.shape[1:], shape[1:]):
+    if array.ndim == len(shape) and fits(array.shape[1:], shape[1:]):
         batch = port.sizes[0] or 1
         if len(array) % batch == 0:
             return array.reshape(len(array) // batch, batch, *array.shape[1:])
@@ -120,7 +120,7 @@ def _stack(array: Array, port: Port, split_batches: bool) -> Any:
     )
 
 
-def _fits(extents: Sequence[int], shape: Declared) -> bool:
+def fits(extents: Sequence[int], shape: Declared) -> bool:
     return len(extents) == len(shape) and all(
         not isinstance(wanted, int) or wanted == extent
         for wanted, extent in zip(shape, extents, strict=True)

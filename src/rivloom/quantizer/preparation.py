@@ -135,8 +135,7 @@ def _fold_weights(model: ir.Model) -> None:
         values, arrays = list(node.outputs), _evaluated(node, model.opset_imports)
         for value, array in zip(values, arrays, strict=False):
             tensor = ir.Tensor(np.asarray(array, order="C"), name=value.name)
-            folded = ir.Value(name=value.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype))
-            folded.const_value = tensor
+            folded = ir.val(value.name, const_value=tensor)
             value.replace_all_uses_with(folded)
             model.graph.register_initializer(folded)
         model.graph.remove(node, safe=True)

@@ -128,7 +128,7 @@ class _Search:
             return False
         if layer := self._layers.get(node):
             self._stream.readers.append(layer)
-            is_input = slot == 1 - layer.weight_slot and _input_axis(layer) == axis
+            is_input = slot == layer.input_slot and _input_axis(layer) == axis
             depth = layer.weights.shape[layer.depth_axis] * layer.groups
             fits = has_rows(layer) and depth == self._channels
             return is_input and fits and not layer.shares_weights

@@ -7,13 +7,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from rivloom.frontends.onnx.operators.arithmetic import PARTIAL_SUMS
 from rivloom.quantizer.editing import Editor, remove_unused, set_input
 from rivloom.quantizer.formats import FORMATS
 from rivloom.quantizer.layers import Layer, find_layers, name_of
 from rivloom.quantizer.plan import Activation, Plan, QuantizedLayer, Weights
 from rivloom.quantizer.preparation import GROUP_OPSET
-
-PARTIAL_SUMS = "rivloom.partial_sums"
 
 _LARGEST_BIAS = 1 << 30
 """In steps of the sum. It leaves the products half of the accumulator."""
@@ -63,7 +62,7 @@ class _Writer(Editor):
     def write_layer(self, layer: Layer, planned: QuantizedLayer) -> None:
         node, weights, input = layer.node, planned.weights, planned.input
         if input is not None:
-            set_input(node, 1 - layer.weight_slot, self._round(node, layer.input, input, layer))
+            set_input(node, layer.input_slot, self._round(node, layer.input, input, layer))
         self._write_bias(layer, planned)
         if weights is None:
             return
@@ -114,8 +113,7 @@ class _Writer(Editor):
         name, levels = name_of(value), np.asarray(activation.threshold)
         if levels.ndim:
             assert layer is not None
-            after = layer.weights.ndim - 2 if layer.is_convolution else -1 - layer.input_axis
-            levels = levels.reshape(-1, *[1] * after)
+            levels = layer.along_input(levels)
         threshold = self.constant(f"{name}_threshold", levels)
         above = self.node(at, "GreaterOrEqual", [value, threshold], f"{name}_above")
         # onnxruntime has no Where for int8.

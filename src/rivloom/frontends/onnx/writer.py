@@ -125,13 +125,13 @@ class _Writer:
         if key not in self._written:
             # A deferred move leaves the source's name to the node that needed it.
             suffix = "/layout" if operator in ("Transpose", "Expand") else ""
-            name = _fresh(self._source + suffix, self._node_names)
-            self._written[key] = result = _fresh(f"{name}/{operator}", self._tensor_names)
+            name = fresh_name(self._source + suffix, self._node_names)
+            self._written[key] = result = fresh_name(f"{name}/{operator}", self._tensor_names)
             self.nodes.append(helper.make_node(operator, names, [result], name, **attributes))
         return self._written[key]
 
     def _constant(self, data: Array) -> str:
-        name = _fresh(f"{self._source}/constant", self._tensor_names)
+        name = fresh_name(f"{self._source}/constant", self._tensor_names)
         self.constants.append(numpy_helper.from_array(np.array(data, order="C"), name))
         return name
 
@@ -282,7 +282,8 @@ class _Writer:
         raise Error(f"the conversion has no form for its {what}. Export the model as ONNX instead.")
 
 
-def _fresh(stem: str, taken: set[str]) -> str:
+def fresh_name(stem: str, taken: set[str]) -> str:
+    """It is added to those that are taken."""
     name = next(x for n in count() if (x := f"{stem}_{n}" if n else stem) not in taken)
     taken.add(name)
     return name

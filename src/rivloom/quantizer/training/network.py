@@ -127,7 +127,7 @@ class Network(nn.Module):
         planned, node = self._plan.layers[layer.name], layer.node
         if planned.input is not None and rounds_alone:
             position = self._position(planned.input, layer)
-            self._marked.hook(layer.input, [(node, 1 - layer.weight_slot)], position)
+            self._marked.hook(layer.input, [(node, layer.input_slot)], position)
         if (weights := planned.weights) is not None:
             use = [(node, layer.weight_slot)]
             self._feed(use, self._quantizer(weights, layer))

@@ -78,8 +78,7 @@ class ActivationQuantizer(Quantizer):
         if is_sign:
             levels = np.asarray(start.threshold)
             if levels.ndim and layer is not None:
-                after = layer.weights.ndim - 2 if layer.is_convolution else -1 - layer.input_axis
-                levels = levels.reshape(-1, *[1] * after)
+                levels = layer.along_input(levels)
             self.threshold = Learned(levels, start.scale)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -110,11 +109,8 @@ class WeightQuantizer(Quantizer):
             for each in (_or(start.scale, 1), _or(start.zero_point, 0))
         )
         super().__init__(grid, scale, zero_point)
-        self.start, multipliers = start, np.ones(())
-        if start.multipliers is not None:
-            groups = np.arange(weights.shape[layer.depth_axis]) // start.group_size
-            multipliers = start.multipliers.take(groups, layer.depth_axis)
-        self.register_buffer("multipliers", _floats(multipliers))
+        self.start = start
+        self.register_buffer("multipliers", _floats(start.multiplier_of_each(layer)))
         within = tuple(axis for axis in range(weights.ndim) if axis != layer.channel_axis)
         latent = self._nearest_with_codes(_floats(weights), _floats(start.values(layer))).numpy()
         unit = size_of(latent, within)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rivloom.errors import Error
 from rivloom.quantizer.plan import Plan
-from rivloom.quantizer.ports import Port
+from rivloom.quantizer.ports import Port, fits
 from rivloom.quantizer.training.expressions import tensor_of
 from rivloom.quantizer.training.network import Network
 
@@ -70,11 +70,8 @@ def _stack(x: Tensor, port: Port) -> Tensor:
     shape, stack = port.shape, x if _is_stacked(x, port) else x[None]
     if shape and x.ndim == len(shape) and isinstance(shape[0], int) and len(x) % shape[0] == 0:
         stack = x.unflatten(0, (len(x) // shape[0], shape[0]))
-    fits = shape is None or (
-        stack.ndim == len(shape) + 1
-        and all(n == m for n, m in zip(shape, stack.shape[1:], strict=True) if isinstance(n, int))
-    )
-    if not fits or not len(stack) or (x.is_floating_point() and port.dtype.kind in "biu"):
+    is_shaped = shape is None or fits(stack.shape[1:], shape)
+    if not is_shaped or not len(stack) or (x.is_floating_point() and port.dtype.kind in "biu"):
         raise Error(
             f"input {port.name!r} is {x.dtype}{list(x.shape)}, but the model takes {port}, "
             "or several of those along the first axis"

@@ -19,6 +19,9 @@ from rivloom.frontends.onnx.registry import operator
 from rivloom.graph.ir import Value
 from rivloom.quant.ops import dequantize
 
+PARTIAL_SUMS = "rivloom.partial_sums"
+"""A key of a node's metadata."""
+
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Abs": magnitude,
     "Neg": lambda x: -x,
@@ -157,7 +160,7 @@ def _cast(builder: Builder, x: Value, dtype: DType, saturate: bool, rounding: Ro
 
 def partial_sum_type(builder: Builder) -> DType | None:
     """What the current node's metadata allows its products to be summed in, a few at a time."""
-    return F16 if builder.node.metadata_props.get("rivloom.partial_sums") == F16.name else None
+    return F16 if builder.node.metadata_props.get(PARTIAL_SUMS) == F16.name else None
 
 
 def sum_type(dtype: DType) -> DType:
