@@ -60,10 +60,6 @@ def choose(logits: Array, temperature: float, generator: np.random.Generator) ->
     return int(np.argmax(logits.ravel() + noise))
 
 
-def is_language_model(bundle: Bundle) -> bool:
-    return [entry.entry for entry in bundle.report.entries] == [PREFILL, DECODE]
-
-
 def generate(
     bundle: Bundle,
     prompt: str,
@@ -72,7 +68,7 @@ def generate(
     as_chat: bool,
     on_text: Callable[[str], object] | None,
 ) -> Generation:
-    if not is_language_model(bundle):
+    if [entry.entry for entry in bundle.report.entries] != [PREFILL, DECODE]:
         raise Error("the program is no language model. `rivloom generate MODEL -o DIR` makes one.")
     present = {name: bundle.files.get(f"{FOLDER}/{name}") for name in FILES}
     files = {name: bytes(content.view()) for name, content in present.items() if content}

@@ -11,9 +11,9 @@ from rivloom.errors import Error
 from rivloom.frontends.exporters.export import foreign_code
 from rivloom.frontends.extras import require_extra
 
-TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _CONFIGS = ("generation_config.json", "config.json")
-FILES = (TOKENIZER, _SETTINGS, _TEMPLATE, *_CONFIGS, "special_tokens_map.json")
+FILES = (_TOKENIZER, _SETTINGS, _TEMPLATE, *_CONFIGS, "special_tokens_map.json")
 
 
 class Vocabulary:
@@ -22,11 +22,11 @@ class Vocabulary:
         require_extra("generate", "generating text", "tokenizers")
         from tokenizers import Tokenizer
 
-        if TOKENIZER not in files:
-            raise Error(f"{where} has no {TOKENIZER}")
+        if _TOKENIZER not in files:
+            raise Error(f"{where} has no {_TOKENIZER}")
         self._where = where
         with foreign_code(f"{where}: cannot read its tokenizer"):
-            self._tokenizer = Tokenizer.from_str(files[TOKENIZER].decode("utf-8-sig"))
+            self._tokenizer = Tokenizer.from_str(files[_TOKENIZER].decode("utf-8-sig"))
             self._tokenizer.no_padding()
             self._tokenizer.no_truncation()
             settings, *configs = (json.loads(files.get(n, b"{}")) for n in (_SETTINGS, *_CONFIGS))

@@ -22,7 +22,7 @@ _POOLS = {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
 _NORMS = {"BatchNormalization": 1, "InstanceNormalization": 1, "LayerNormalization": -1}
 _NORMS |= {"RMSNormalization": -1}
 
-Place = tuple[ir.Value, int]
+_Place = tuple[ir.Value, int]
 """A tensor and its axis of channels, counted from the end."""
 
 
@@ -69,7 +69,7 @@ class _Search:
         self._layers, self._stream = layers, Stream()
         self._channels = start.weights.shape[start.depth_axis] * start.groups
         self._axes: dict[ir.Value, int] = {}
-        self._waiting: list[Place] = [(start.input, _input_axis(start))]
+        self._waiting: list[_Place] = [(start.input, _input_axis(start))]
 
     def run(self) -> Stream | None:
         while self._waiting:

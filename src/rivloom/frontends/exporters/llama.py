@@ -29,7 +29,7 @@ from rivloom.options import Bindings, Range
 CONFIG = "config.json"
 ARCHITECTURES = ("llama", "mistral", "qwen2")
 TOKENS, LOGITS, SEQ, PAST = "tokens", "logits", "seq", "past"
-CONTEXT, CHUNK = 512, 128
+_CONTEXT, CHUNK = 512, 128
 """By default: the tokens that the cache holds, and the most that one call reads."""
 
 _OPSET, _IR_VERSION = 21, 10
@@ -88,7 +88,7 @@ def read_json(path: Path) -> Any:
 def export_decoder(folder: Path, origin: str, bindings: Bindings) -> Export:
     """The folder has `config.json` and the weights as safetensors."""
     config = _config(folder, origin)
-    context = min(CONTEXT, config.max_position_embeddings)
+    context = min(_CONTEXT, config.max_position_embeddings)
     dims = {SEQ: Range(1, min(CHUNK, context)), PAST: Range(0, max(context - 1, 1))}
     given = {**dims, **(bindings.offered or bindings).dims, **bindings.dims}
     past, seq = (_most(given[name], name) for name in (PAST, SEQ))

@@ -12,17 +12,12 @@ import numpy as np
 import onnx
 
 from rivloom.errors import Error
-from rivloom.frontends.exporters.export import (
-    Export,
-    check_export,
-    foreign_code,
-    require_size,
-)
+from rivloom.frontends.exporters.export import Export, check_export, foreign_code, require_size
 from rivloom.frontends.extras import require_extra
 from rivloom.options import Bindings, Range
 from rivloom.progress import task
 
-OpenAxes = Mapping[str, Mapping[int, str]]
+_OpenAxes = Mapping[str, Mapping[int, str]]
 """For each input, a name for each axis whose size is to stay open."""
 
 
@@ -61,7 +56,7 @@ def export_call(
     module: Any,
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
-    open_axes: OpenAxes,
+    open_axes: _OpenAxes,
     output_names: Sequence[str] | None = None,
 ) -> tuple[onnx.ModelProto, tuple[str, ...]]:
     """What the module computes in calls like this one, and notices."""
@@ -94,7 +89,7 @@ def _call_of(example_inputs: object) -> tuple[Sequence[Any], Mapping[str, Any]]:
     return [tensor(value) for value in several], {}
 
 
-def _open_axes(arguments: Mapping[str, Any], bindings: Bindings) -> OpenAxes:
+def _open_axes(arguments: Mapping[str, Any], bindings: Bindings) -> _OpenAxes:
     axes: dict[str, dict[int, str]] = {name: {} for name in arguments}
     for key, size in bindings.dims.items():
         name, _, axis = key.rpartition(":")

@@ -19,17 +19,17 @@ _NAMESAKES = (
     *("sigmoid", "gelu", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
-OPERATORS = {name: name.capitalize() for name in _NAMESAKES}
-OPERATORS |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "select": "Where"}
+_OPERATORS = {name: name.capitalize() for name in _NAMESAKES}
+_OPERATORS |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "select": "Where"}
 
 
-class Emit(Protocol):
+class _Emit(Protocol):
     def __call__(self, operator: str, *inputs: str | Array, **attributes: object) -> str:
         """Append a node, whose inputs are tensors' names or constants, and name its result."""
 
 
 def write_formula(
-    emit: Emit, root: Expr, tensors: Mapping[Expr, str], constants: Mapping[Expr, Array]
+    emit: _Emit, root: Expr, tensors: Mapping[Expr, str], constants: Mapping[Expr, Array]
 ) -> str | Array:
     """Each of the expression's variables is among `tensors` or `constants`."""
 
@@ -59,15 +59,15 @@ def _as_clamp(current: Expr) -> tuple[Expr, Expr, Expr | None] | None:
     return (x.args[0], x.args[1], limit) if x.op == "max" and x.args[1].op == "const" else None
 
 
-def _write_operation(emit: Emit, current: Expr, args: Sequence[str | Array]) -> str:
+def _write_operation(emit: _Emit, current: Expr, args: Sequence[str | Array]) -> str:
     dtype = current.dtype
     zero, one = np.zeros((), dtype.numpy), np.ones((), dtype.numpy)
     match current.op:
         case "select" if dtype is BOOL:  # which onnxruntime's Where lacks
             otherwise = emit("And", emit("Not", args[0]), args[2])
             return emit("Or", emit("And", args[0], args[1]), otherwise)
-        case op if op in OPERATORS:
-            return emit(OPERATORS[op], *args)
+        case op if op in _OPERATORS:
+            return emit(_OPERATORS[op], *args)
         case "and" | "or" | "xor":
             return emit(("" if dtype is BOOL else "Bitwise") + current.op.capitalize(), *args)
         case "ne":

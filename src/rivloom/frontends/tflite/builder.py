@@ -39,10 +39,10 @@ PLANAR = ":nchw"
 ROWS = ":rows"
 """After a product's name, it names the same elements as the primitive shapes them."""
 
-Translation = Callable[..., Value | Sequence[Value]]
-_Function = TypeVar("_Function", bound=Translation)
+_Translation = Callable[..., Value | Sequence[Value]]
+_Function = TypeVar("_Function", bound=_Translation)
 
-OPERATORS: dict[str, Translation] = {}
+OPERATORS: dict[str, _Translation] = {}
 ACTIVATIONS = {
     "NONE": (-math.inf, math.inf),
     "RELU": (0, math.inf),

@@ -55,7 +55,7 @@ class Hook(Op):
         return False
 
 
-Hooks = Sequence[Callable[[Tensor], Tensor]]
+_Hooks = Sequence[Callable[[Tensor], Tensor]]
 
 
 class Interpreter:
@@ -74,7 +74,7 @@ class Interpreter:
         read = (*(x for node in graph.nodes for x in node.inputs), *graph.outputs)
         self._constants = {x: tensor_of(compact(x.data))[None] for x in read if x.data is not None}
 
-    def __call__(self, inputs: Sequence[Tensor], hooks: Hooks = ()) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], hooks: _Hooks = ()) -> list[Tensor]:
         values = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
         for node in self._graph.nodes:
             results = self._run(node, [values[x] for x in node.inputs], hooks)
@@ -96,7 +96,7 @@ class Interpreter:
         for body in (op.body,) if isinstance(op, ops.Composite) else op.bodies:
             self._bodies[body] = Interpreter(body)
 
-    def _run(self, node: Node, inputs: Sequence[Tensor], hooks: Hooks) -> Sequence[Tensor]:
+    def _run(self, node: Node, inputs: Sequence[Tensor], hooks: _Hooks) -> Sequence[Tensor]:
         match op := node.op:
             case ops.Elementwise():
                 return [_elementwise(op, node, inputs)]

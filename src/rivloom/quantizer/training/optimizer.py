@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.9
+_MOMENTUM = 0.9
 _SQUARES_MOMENTUM, _EPSILON = 0.999, 1e-12
 
 
@@ -44,10 +44,10 @@ def _direction(state: dict[str, Any], gradient: Tensor, adaptive: bool) -> Tenso
             step=0, velocity=torch.zeros_like(gradient), squares=torch.zeros_like(gradient)
         )
     state["step"] += 1
-    velocity = state["velocity"].lerp_(gradient, 1 - MOMENTUM)
+    velocity = state["velocity"].lerp_(gradient, 1 - _MOMENTUM)
     if not adaptive:
         return velocity
     squares = state["squares"].lerp_(gradient.square(), 1 - _SQUARES_MOMENTUM)
     # Both averages start from zero, which these shares make up for.
-    seen, squares_seen = (1 - decay ** state["step"] for decay in (MOMENTUM, _SQUARES_MOMENTUM))
+    seen, squares_seen = (1 - decay ** state["step"] for decay in (_MOMENTUM, _SQUARES_MOMENTUM))
     return velocity / (squares / squares_seen).sqrt_().add_(_EPSILON).mul_(seen)

@@ -6,16 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Expr,
-    binary,
-    cast,
-    fma,
-    maximum,
-    minimum,
-    select,
-    unary,
-)
+from rivloom.expr import Expr, binary, cast, fma, maximum, minimum, select, unary
 from rivloom.expr.dtypes import F32
 from rivloom.frontends import formulas
 from rivloom.frontends.onnx.builder import Builder

@@ -8,18 +8,7 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Dim,
-    Expr,
-    binary,
-    cast,
-    equal,
-    greatest,
-    maximum,
-    minimum,
-    select,
-    unary,
-)
+from rivloom.expr import Dim, Expr, binary, cast, equal, greatest, maximum, minimum, select, unary
 from rivloom.expr.dtypes import F32, I32, I64
 from rivloom.frontends.axes import along, one_each
 from rivloom.frontends.bodies import CountedLoop

@@ -17,14 +17,14 @@ from rivloom.frontends.onnx.registry import operator
 from rivloom.graph.ir import Value
 from rivloom.graph.views import broadcast_shapes
 
-Labels = Sequence[str]
+_Labels = Sequence[str]
 """One for each axis: a letter, or for an axis of the ellipsis, its distance from the last."""
 
 
 @dataclass(frozen=True)
 class _Term:
     value: Value
-    labels: Labels
+    labels: _Labels
 
 
 @operator("Einsum")
@@ -50,7 +50,7 @@ def einsum(builder: Builder, *inputs: Value, equation: str) -> Value:
     return _arranged(builder, _summed(builder, result, wanted), wanted, sizes)
 
 
-def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Labels], Labels]:
+def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[_Labels], _Labels]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     texts = left.split(",")
     if len(texts) != len(inputs):
@@ -71,14 +71,14 @@ def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Labels], Labels
     return written, wanted
 
 
-def _labels(text: str, ellipsis_axes: int) -> Labels:
+def _labels(text: str, ellipsis_axes: int) -> _Labels:
     if not re.fullmatch(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?", text):
         raise Error(f"{text!r} is not a list of subscripts")
     before, ellipsis, after = text.partition("...")
     return [*before, *map(str, range(ellipsis_axes if ellipsis else 0, 0, -1)), *after]
 
 
-def _arranged(builder: Builder, term: _Term, labels: Labels, sizes: Mapping[str, Dim]) -> Value:
+def _arranged(builder: Builder, term: _Term, labels: _Labels, sizes: Mapping[str, Dim]) -> Value:
     """A view with these axes. It transposes, broadcasts, and takes a repeated label's diagonal."""
     axes = list(zip(term.labels, term.value.shape, strict=True))
     return builder.gather_by(
@@ -105,7 +105,7 @@ def _multiplied(
     rows = [label for label in left.labels if label not in right.labels]
     columns = [label for label in right.labels if label not in left.labels]
 
-    def matrices(term: _Term, first: Labels, second: Labels) -> Value:
+    def matrices(term: _Term, first: _Labels, second: _Labels) -> Value:
         shape = [sizes[label] for label in batch]
         shape += [product(sizes[label] for label in group) for group in (first, second)]
         return builder.reshape(_arranged(builder, term, [*batch, *first, *second], sizes), shape)

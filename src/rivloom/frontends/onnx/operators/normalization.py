@@ -6,21 +6,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from rivloom.errors import Error
-from rivloom.expr import (
-    Expr,
-    cast,
-    equal,
-    fma,
-    product,
-    select,
-    unary,
-)
+from rivloom.expr import Expr, cast, equal, fma, product, select, unary
 from rivloom.expr.dtypes import F32, F64
-from rivloom.frontends.axes import (
-    per_channel,
-    resolve_axes,
-    resolve_axis,
-)
+from rivloom.frontends.axes import per_channel, resolve_axes, resolve_axis
 from rivloom.frontends.onnx.builder import Builder
 from rivloom.frontends.onnx.operators.arithmetic import convert, sum_type, widened
 from rivloom.frontends.onnx.operators.reductions import (

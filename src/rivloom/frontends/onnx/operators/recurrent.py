@@ -22,8 +22,8 @@ from rivloom.graph.ir import Value
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Names = tuple[str, ...]
-Activation = Callable[[Builder, Value], Value]
-Cell = Callable[..., Sequence[Value]]
+_Activation = Callable[[Builder, Value], Value]
+_Cell = Callable[..., Sequence[Value]]
 """Takes a builder, one step's projected input and the state. Gives the next state, whose first
 part is the output."""
 
@@ -51,11 +51,11 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[_Activation]:
     """Each function that takes an alpha or a beta uses up the next one."""
     left = {"alpha": list(alphas), "beta": list(betas)}
 
-    def bound(name: str) -> Activation:
+    def bound(name: str) -> _Activation:
         if (function := _ACTIVATIONS.get(name.lower())) is None:
             raise Error(f"the activation {name!r} is not supported")
         taken = signature(function).parameters
@@ -65,7 +65,7 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Ac
     return [bound(name) for name in names]
 
 
-def _clipped(activation: Activation, limit: float | None) -> Activation:
+def _clipped(activation: _Activation, limit: float | None) -> _Activation:
     if limit is None:
         return activation
     return lambda builder, x: activation(
@@ -112,7 +112,7 @@ class _Layer:
 
     def activations(
         self, names: Names, defaults: Names, alphas: Floats, betas: Floats
-    ) -> list[list[Activation]]:
+    ) -> list[list[_Activation]]:
         """Those of each direction."""
         count = len(defaults)
         names = names or defaults * self.sides
@@ -133,7 +133,7 @@ class _Layer:
             return [self._zeros(self.w.shape[1:2])] * 2
         return _parts(self.builder, self.of_side(self.bias, side), 2)
 
-    def run(self, side: int, cell: Cell, bias: Value, *initial: Value | None) -> Sequence[Value]:
+    def run(self, side: int, cell: _Cell, bias: Value, *initial: Value | None) -> Sequence[Value]:
         """The outputs of all steps in one direction, and then the last state."""
         builder, x = self.builder, self._swapped(self.x)
         (steps, batch, _), hidden = x.shape, self.r.shape[2]
@@ -154,7 +154,7 @@ class _Layer:
         return loop.finish([outputs, *state])[1:]
 
     def _step(
-        self, builder: Builder, cell: Cell, current: Value, time: Value, old: Sequence[Value]
+        self, builder: Builder, cell: _Cell, current: Value, time: Value, old: Sequence[Value]
     ) -> list[Value]:
         """Past the end of a sequence, its output is zero and its state stays."""
         new = cell(builder, current, *old)
@@ -229,8 +229,8 @@ def rnn(
 
 
 def _gru_cell(
-    gate: Activation, candidate: Activation, weights: Sequence[Value], linear_before_reset: int
-) -> Cell:
+    gate: _Activation, candidate: _Activation, weights: Sequence[Value], linear_before_reset: int
+) -> _Cell:
     for_gates, for_new, bias = weights
 
     def cell(builder: Builder, current: Value, h: Value) -> list[Value]:
@@ -292,8 +292,8 @@ def gru(
 
 
 def _lstm_cell(
-    activations: Sequence[Activation], recurrence: Value, peepholes: Sequence[Value], coupled: int
-) -> Cell:
+    activations: Sequence[_Activation], recurrence: Value, peepholes: Sequence[Value], coupled: int
+) -> _Cell:
     gate, candidate, squash = activations
 
     def cell(builder: Builder, current: Value, h: Value, c: Value) -> list[Value]:
