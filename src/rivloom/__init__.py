@@ -7,6 +7,7 @@ from rivloom.errors import Error
 from rivloom.options import Range
 
 if TYPE_CHECKING:
+    from rivloom import onnx_backend, primitives
     from rivloom.exploration.driver import explore
     from rivloom.primitives import operator
     from rivloom.program import compile, language_model, load, quantize
@@ -19,7 +20,9 @@ __all__ = [
     "image",
     "language_model",
     "load",
+    "onnx_backend",
     "operator",
+    "primitives",
     "quantize",
     "signal",
 ]

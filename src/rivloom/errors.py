@@ -13,6 +13,10 @@ class CheckError(Error):
     error code."""
 
 
+class HostError(Error):
+    """The fault lies with this machine or a board, so the same work may succeed later."""
+
+
 class MalformedError(Exception):
     """An IR broke one of its own invariants. That is a fault in Rivloom, not in the input."""
 

@@ -169,9 +169,9 @@ class Program:
         the energy of `result`, which is a run in the simulator."""
         bundle = with_extras(self._bundle, emit)
         if result is not None:
-            if result.simulation is None:
+            if result._simulation is None:
                 raise Error("only a run in the simulator has the figures for a report")
-            bundle = replace(bundle, report=replace(bundle.report, simulation=result.simulation))
+            bundle = replace(bundle, report=replace(bundle.report, simulation=result._simulation))
         save_bundle(bundle, Path(folder))
         self._bundle = bundle
 

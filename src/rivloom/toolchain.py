@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rivloom.errors import Error
+from rivloom.errors import HostError
 
 CLANG = (sys.executable, "-m", "ziglang", "cc")
 HOST_CPU_FLAGS = (
@@ -35,6 +35,6 @@ def run_compiler(command: Sequence[str | Path], folder: Path | None = None) -> N
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     except OSError as error:
-        raise Error(f"cannot start the C compiler {command[0]}: {error.strerror}") from None
+        raise HostError(f"cannot start the C compiler {command[0]}: {error.strerror}") from None
     if done.returncode:
-        raise Error(f"the C compiler failed:\n{done.stderr.strip()[-2000:]}")
+        raise HostError(f"the C compiler failed:\n{done.stderr.strip()[-2000:]}")

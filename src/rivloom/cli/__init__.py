@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import gc
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from rivloom import progress
 from rivloom.cli import terminal
@@ -24,13 +26,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:
-        with progress.shown_by(terminal.ProgressBars()):
+        with _interrupted_by_signals(), progress.shown_by(terminal.ProgressBars()):
             app(arguments, prog_name="rivloom")
     except Error as error:
         terminal.show_error(str(error))
         sys.exit(_FAILED if isinstance(error, CheckError) else _REFUSED)
     except MemoryError:
         terminal.show_error("there is not enough memory. Use a smaller model or narrower --dim.")
+        sys.exit(_REFUSED)
+    except OSError as error:
+        terminal.show_error(str(error))
         sys.exit(_REFUSED)
     except Exception as error:
         if os.environ.get("RIVLOOM_TRACEBACK"):
@@ -40,3 +45,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "Please report it; RIVLOOM_TRACEBACK=1 shows where it arose."
         )
         sys.exit(_FAILED)
+
+
+@contextmanager
+def _interrupted_by_signals() -> Iterator[None]:
+    """`kill` and a closed terminal end a command as Ctrl-C does, with its drafts cleared away."""
+    with ExitStack() as stack:
+        for each in signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(each) is signal.SIG_DFL:  # and not ignored, as under `nohup`
+                signal.signal(each, signal.default_int_handler)
+                stack.callback(signal.signal, each, signal.SIG_DFL)
+        yield

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ import rivloom
 from rivloom.cli import exploring, flags, quantizing, summaries, terminal, tuning
 from rivloom.cli.groups import option, taking
 from rivloom.cli.isa import app as isa_app
+from rivloom.cli.resuming import records_for
 from rivloom.cli.targets import app as targets_app
 
 app = typer.Typer(
@@ -137,7 +138,12 @@ def compile(
     as_json: Json = False,
 ) -> None:
     """Compile one model, or several, into a folder of code, weights and reports."""
-    _compile(models, folder, context.params)
+    given = context.params
+    records = (
+        records_for(folder, given["records"]) if given["tune"] else nullcontext(given["records"])
+    )
+    with records as path:
+        _compile(models, folder, given | {"records": path})
 
 
 @app.command()
@@ -289,7 +295,9 @@ def explore(
     as_json: Json = False,
 ) -> None:
     """Search for the chips that run some models best, within limits."""
-    if not exploring.explore(models, folder, context.params):
+    with records_for(folder, context.params["records"]) as path:
+        is_within_limits = exploring.explore(models, folder, context.params | {"records": path})
+    if not is_within_limits:
         raise typer.Exit(1)
 
 

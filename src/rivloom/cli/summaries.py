@@ -99,10 +99,11 @@ def verified(report: Json, verification: Verification, as_json: bool) -> None:
 
 
 def result_json(result: Result) -> Json:
-    figures = {name: value for name, value in vars(result).items() if name != "simulation"}
+    figures = {name: value for name, value in vars(result).items() if name[0] != "_"}
     return figures | {
         "layers": list(map(asdict, result.layers)),
         "energy": result.energy and asdict(result.energy),
+        "energy_pj": result.energy_pj,
         "power_mw": result.power_mw,
         **counters_json(result),
         "outputs": [

@@ -63,8 +63,6 @@ class Result:
     """Of the last call, if there were several."""
     instructions: int | None = None
     latency_s: float | None = None
-    energy_pj: float | None = None
-    """Estimated, with that of memories off the chip."""
     share_of_peak: float | None = None
     """If an accelerator ran any product: the share of the time for which its arrays were busy."""
     layers: tuple[LayerResult, ...] = ()
@@ -74,8 +72,13 @@ class Result:
     notices: tuple[str, ...] = ()
     queues: dict[str, int] | None = None
     energy: Energy | None = None
-    simulation: Simulation | None = field(default=None, repr=False)
+    _simulation: Simulation | None = field(default=None, repr=False)
     """What the reports keep of it."""
+
+    @property
+    def energy_pj(self) -> float | None:
+        """Estimated, with that of memories off the chip."""
+        return self.energy.total_pj if self.energy else None
 
     @property
     def power_mw(self) -> float | None:

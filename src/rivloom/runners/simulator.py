@@ -116,10 +116,9 @@ def result_of(
         share_of_peak=share(offloaded or sum(layer_macs), cold.cycles.total(), offloaded > 0),
         layers=layers,
         energy=energy,
-        energy_pj=energy.total_pj if energy else None,
         **(vars(cold.counters) if cold.counters else {}),
     )
-    return replace(result, simulation=_for_reports(result, board, cold))
+    return replace(result, _simulation=_for_reports(result, board, cold))
 
 
 def _for_reports(result: Result, board: Board, profile: Profile) -> Simulation | None:

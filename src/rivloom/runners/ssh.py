@@ -15,7 +15,7 @@ import tarfile
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from rivloom.errors import Error
+from rivloom.errors import Error, HostError
 from rivloom.output.bundle import Bundle, with_extras
 from rivloom.progress import task
 from rivloom.runners import process
@@ -32,7 +32,7 @@ _SCRIPT = (
 )
 
 
-class NoAnswerError(Error):
+class NoAnswerError(HostError):
     """The board could not be reached, the connection broke, or the deadline passed."""
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rivloom.errors import Error
+from rivloom.errors import HostError
 from rivloom.isa.description import Description
 from rivloom.progress import task
 from rivloom.sim.generate import Batch, batch_source, core_source
@@ -59,7 +59,7 @@ def _library(inputs: str, generate: Callable[[], str]) -> ctypes.CDLL:
                 draft.replace(note)
         return ctypes.CDLL(str(folder / note.read_text("utf-8")))
     except OSError as error:
-        raise Error(
+        raise HostError(
             f"cannot build the simulator in {folder}: {error.strerror or error}. "
             "Set RIVLOOM_CACHE to another folder"
         ) from None

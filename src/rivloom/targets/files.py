@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,8 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Document:
     content = _document(path, FORMAT_VERSION)
     content = _with_files({"name": path.stem, "summary": "", **content}, path.parent)
     if "extends" not in content:
+        for key in get_close_matches("extends", content, n=1):
+            raise Error(f"target {path}: unknown key {key!r}. Did you mean 'extends'?")
         return content if path == _TIMINGS else _with_default_timings(content)
     base = _locate(str(content.pop("extends")), path.parent)
     return _merged(_read(base, (*extending, path.resolve())), content)
@@ -116,6 +119,8 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Document:
 def _document(path: Path, known: int) -> Document:
     try:
         content = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text. Save it as that.") from None
     except (OSError, ValueError) as error:
         raise Error(f"{path} is not a readable TOML file: {error}") from None
     if (version := content.get("format_version", known)) != known:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import tomllib
 from dataclasses import fields, is_dataclass
 
 from rivloom.expr import DType, Expr
@@ -23,7 +25,9 @@ def model_key(graph: Graph, max_ram: int | None) -> str:
 
 
 def target_key(target: Target) -> str:
-    return _digest(target_text(target, as_template=True).partition("\n")[2])
+    """Of the values in its file, whatever that file's comments and layout."""
+    values = tomllib.loads(target_text(target, as_template=True)) | {"summary": ""}
+    return _digest(json.dumps(values, sort_keys=True))
 
 
 def _digest(text: str) -> str:

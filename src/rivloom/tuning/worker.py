@@ -13,8 +13,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from rivloom.backend.selector import Selector
-from rivloom.errors import Error
-from rivloom.runners.ssh import NoAnswerError
+from rivloom.errors import Error, HostError
 from rivloom.targets import Target
 from rivloom.tuning.jobs import Errand, Job, Outcome
 from rivloom.tuning.options import CYCLES, SIMULATOR
@@ -56,8 +55,8 @@ def _trial(job: Job) -> float:
 def perform(job: Job | Errand) -> Outcome:
     try:
         return Outcome(_trial(job)) if isinstance(job, Job) else Outcome(findings=job.work())
-    except NoAnswerError as error:
-        return Outcome(failure=str(error), is_lost=True)
+    except (HostError, OSError, MemoryError) as error:
+        return Outcome(failure=str(error) or "there was not enough memory", is_lost=True)
     except Error as error:
         return Outcome(failure=str(error))
     except Exception as error:
