@@ -156,7 +156,7 @@ class _Reader:
             model = format_of(part.model).read(part.model, bindings)
             model = replace(model, notices=(*(export.notices if export else ()), *model.notices))
             owner = name if part.owner is None else part.owner
-            return with_state(model, part.state_among(model.output_names), owner)
+            return with_state(model, part.state_among(dict(model.outputs)), owner)
 
 
 def _range_of(size: Expr) -> Range:

@@ -14,20 +14,23 @@ from rivloom.graph.passes.layout import Layouts
 
 
 def with_state(model: Model, pairs: Mapping[str, str], owner: str) -> Model:
-    """`pairs` has an input's name for each output's. Models of one `owner` share their state."""
+    """`pairs` has an input's name for each output's, and adds to the state that the model declares.
+    Models of one `owner` share their state."""
     inputs = [value.name for value in model.graph.inputs]
-    carries: dict[str, Carry] = {}
+    ports = {"output": [name for name, _ in model.outputs], "input": [x.name for x in model.inputs]}
+    carries = {inputs[carry.input]: carry for carry in model.carries}
     for output, input in pairs.items():
         flag = f"--state {shlex.quote(f'{output}={input}')}"
-        for role, name, known in ("output", output, model.output_names), ("input", input, inputs):
+        for (role, known), name in zip(ports.items(), (output, input), strict=True):
             if name not in known:
                 raise Error(f"{flag}: there is no {role} {name!r}. {suggestion(str(name), known)}")
         if input in carries:
             raise Error(f"{flag}: another output goes to {input!r} already")
         places = inputs.index(input), model.output_names.index(output)
         axis = _growing_axis(model.graph.inputs[places[0]], model.graph.outputs[places[1]], flag)
-        carries[input] = Carry(*places, f"{owner}.{input}".removeprefix("."), axis)
-    stateful = replace(model, carries=tuple(carries.values()))
+        carries[input] = Carry(*places, input, axis)
+    owned = (replace(x, key=f"{owner}.{x.key}".removeprefix(".")) for x in carries.values())
+    stateful = replace(model, carries=tuple(owned))
     _require_caches_in_step(stateful)
     return stateful
 

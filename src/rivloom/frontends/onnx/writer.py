@@ -43,6 +43,10 @@ def write_onnx(model: Model) -> onnx.ModelProto:
         )
     if model.scales:
         raise Error(_QUANTIZED)
+    if model.carries:
+        raise Error(
+            "it has variables, which ONNX cannot state. Quantize it with its own converter."
+        )
     graph = recover_gelu(fold_batch_norm(fold_padding(remove_dead_code(model.graph))))
     writer = _Writer(graph, model.output_names)
     writer.write(graph)

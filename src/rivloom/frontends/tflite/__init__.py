@@ -12,6 +12,7 @@ from rivloom.frontends.limits import require_size
 from rivloom.frontends.tflite import operators  # noqa: F401  (fills the table of operators)
 from rivloom.frontends.tflite.builder import Builder, require_operators
 from rivloom.frontends.tflite.reader import read_model, refusing
+from rivloom.frontends.tflite.variables import carrying
 from rivloom.graph.builder import constant
 from rivloom.graph.ir import Model, TensorType
 from rivloom.options import Bindings
@@ -46,11 +47,13 @@ def import_model(path: Path, bindings: Bindings) -> Model:
                 require_size(type, f"input {name!r}")
                 builder.scope[tensor] = builder.input(name, type)
         ports = graph.inputs + graph.outputs
-        return Model(
-            builder.finish(builder.translate(graph)),
+        outputs = builder.translate(graph)
+        model = Model(
+            builder.finish([*outputs, *builder.next_state()]),
             tuple(tensor.name for tensor in graph.outputs),
             bound.dims,
             (*bound.notices, *dict.fromkeys(builder.notices)),
             consts,
             scales={x.name: (x.scale, x.zero_point) for x in ports if x.is_quantized},
         )
+        return carrying(model, builder.variables.values())

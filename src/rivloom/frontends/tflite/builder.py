@@ -27,9 +27,10 @@ from rivloom.frontends.lookup import component
 from rivloom.frontends.symbolic import SymbolicBuilder
 from rivloom.frontends.tflite.idioms import simplified
 from rivloom.frontends.tflite.reader import Operation, Subgraph, Tensor, name_in, refusing
+from rivloom.frontends.tflite.variables import BEFORE, recoded
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
-from rivloom.graph.ir import Value
+from rivloom.graph.ir import TensorType, Value
 from rivloom.quant import integer
 from rivloom.quant.fixed_point import Multiplier, scale_rounding_twice
 from rivloom.quant.tables import away_from_zero
@@ -70,7 +71,18 @@ def require_operators(graph: Subgraph) -> None:
     """Refuse, all at once, the operators that are not in the table."""
     if unknown := Counter(op.kind for op in graph.all_operations if op.kind not in OPERATORS):
         listed = ", ".join(f"{kind!r} ({count} node(s))" for kind, count in unknown.items())
-        raise Error(f"unsupported operators: {listed}. Convert the model without them.")
+        advice = " ".join(substitutes(graph)) or "Convert the model without them."
+        raise Error(f"unsupported operators: {listed}. {advice}")
+
+
+def substitutes(graph: Subgraph) -> list[str]:
+    """Advice on those of its unsupported operators whose work Rivloom does in another way."""
+    if not any(each.kind.startswith("CUSTOM Signal") for each in graph.all_operations):
+        return []
+    return [
+        "In place of TFLite Micro's Signal operators, write the audio features with "
+        "rivloom.signal: see docs/signals.md."
+    ]
 
 
 def require_inputs(function: Callable[..., object], inputs: Sequence[Tensor | None]) -> None:
@@ -92,6 +104,8 @@ class Builder(SymbolicBuilder):
         self.notices: list[str] = outer.notices if outer else []
         self.padded: dict[Tensor, tuple[Value, ops.Pad]] = {}
         """The images that are another with zeros around it, which a convolution need not read."""
+        self.variables: dict[Tensor, str] = {}
+        """Those that have been read from the state, with their names."""
         self._planar: dict[Value, Value] = {}
         self._writers: dict[Tensor, Operation] = {}
         self._names: dict[Tensor, str] = {}
@@ -164,6 +178,8 @@ class Builder(SymbolicBuilder):
             raise Error("an input that it needs is missing")
         if tensor not in self.scope:
             tensor.require_support()
+            if tensor.is_variable:
+                return self.scope.setdefault(tensor, self._from_state(tensor))
             data = np.empty(tensor.shape, tensor.dtype.numpy) if 0 in tensor.shape else tensor.data
             if data is None:
                 raise Error(f"nothing in the model defines {tensor.name!r}")
@@ -171,6 +187,18 @@ class Builder(SymbolicBuilder):
             limits.require_size(stored.type, f"tensor {tensor.name!r}")
             self.budget.credit(stored)
         return self.scope[tensor]
+
+    def _from_state(self, variable: Tensor) -> Value:
+        if variable not in self._names:
+            raise Error(f"{variable.name!r} is a variable of a subgraph, which is not supported")
+        self.variables[variable] = name = self._names[variable]
+        type = TensorType(variable.dtype, variable.shape)
+        limits.require_size(type, f"variable {name!r}")
+        return recoded(self, variable, self.input(name + BEFORE, type))
+
+    def next_state(self) -> list[Value]:
+        """What each of `variables` has become."""
+        return [recoded(self, variable, self.scope[variable]) for variable in self.variables]
 
     def known(self, tensor: Tensor) -> list[Any]:
         """The elements of an input that must be constant."""

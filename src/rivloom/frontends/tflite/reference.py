@@ -13,12 +13,15 @@ from rivloom.errors import Error
 from rivloom.expr import Array
 from rivloom.frontends.extras import how_to_install
 from rivloom.frontends.tflite.builder import PLANAR, ROWS, unique_names
+from rivloom.frontends.tflite.variables import AFTER, BEFORE
 
 
 def run_litert(
     path: Path, inputs: Mapping[str, Array], tensors: Collection[str] = ()
 ) -> dict[str, Array]:
-    """The model's outputs, and those of the named inner `tensors` that it has."""
+    """The model's outputs, and those of the named inner `tensors` that it has.
+
+    A variable that is among the inputs, as the program's state is, is among the results too."""
     try:
         from ai_edge_litert import interpreter as litert
     except ImportError:
@@ -30,15 +33,11 @@ def run_litert(
                 experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
                 experimental_preserve_all_tensors=bool(tensors),
             )
-        _invoke(interpreter, inputs)
+        results = _invoke(interpreter, inputs)
     except (KeyError, RuntimeError, ValueError) as error:
         raise Error(f"LiteRT cannot run {path}: {str(error).strip()[:400]}") from None
-    results = {}
-    inner = {each["index"]: each for each in (interpreter.get_tensor_details() if tensors else ())}
-    names = [_name(inner[at]) if at in inner else "" for at in range(max(inner, default=-1) + 1)]
-    names = unique_names(names)
-    for index, details in inner.items():
-        name = names[index]
+    for name, details in _tensors(interpreter).items() if tensors else ():
+        index = details["index"]
         for alias in (name, name + ROWS):
             if alias in tensors:
                 results[alias] = interpreter.get_tensor(index)
@@ -53,11 +52,34 @@ def _name(details: Mapping[str, Any]) -> str:
     return details["name"] or f"tensor{details['index']}"
 
 
-def _invoke(interpreter: Any, inputs: Mapping[str, Array]) -> None:
+def _tensors(interpreter: Any) -> dict[str, Any]:
+    """The details of each, under the name that the front end gives it."""
+    inner = {each["index"]: each for each in interpreter.get_tensor_details()}
+    names = [_name(inner[at]) if at in inner else "" for at in range(max(inner, default=-1) + 1)]
+    return {name: inner[at] for at, name in enumerate(unique_names(names)) if at in inner}
+
+
+def _invoke(interpreter: Any, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Gives the next state. That is relative to what LiteRT itself resets each variable to."""
     ports = {each["index"]: inputs[_name(each)] for each in interpreter.get_input_details()}
     for index, array in ports.items():
         interpreter.resize_tensor_input(index, array.shape)
     interpreter.allocate_tensors()
     for index, array in ports.items():
         interpreter.set_tensor(index, array)
+    variables = {
+        name: (each["index"], interpreter.get_tensor(each["index"]))
+        for name, each in _tensors(interpreter).items()
+        if name + BEFORE in inputs
+    }
+    for name, (index, reset) in variables.items():
+        interpreter.set_tensor(index, _xor(inputs[name + BEFORE], reset))
     interpreter.invoke()
+    return {
+        name + AFTER: _xor(interpreter.get_tensor(index), reset)
+        for name, (index, reset) in variables.items()
+    }
+
+
+def _xor(values: Array, reset: Array) -> Array:
+    return np.asarray(values ^ reset) if reset.any() else values

@@ -11,7 +11,7 @@ import numpy as np
 
 from rivloom.errors import Error
 from rivloom.frontends.survey import Obstacle, Survey, bind_or_guess, merged
-from rivloom.frontends.tflite.builder import OPERATORS, Builder
+from rivloom.frontends.tflite.builder import OPERATORS, Builder, substitutes
 from rivloom.frontends.tflite.idioms import simplified
 from rivloom.frontends.tflite.reader import Operation, read_model, refusing
 from rivloom.graph.builder import constant
@@ -42,7 +42,7 @@ def survey_tflite(path: Path, bindings: Bindings) -> Survey:
         results = {x.name: builder.scope[x] for x in wanted if x in builder.scope}
         part = builder.finish(list(results.values()))
         model = Model(part, tuple(results), bound.dims) if part.nodes else None
-        return Survey(merged(obstacles), model, bound.notices)
+        return Survey(merged(obstacles), model, (*bound.notices, *substitutes(graph)))
 
 
 def _translate(builder: Builder, operation: Operation) -> list[Obstacle]:

@@ -10,7 +10,7 @@ import numpy as np
 import tflite
 
 from rivloom.errors import Error
-from rivloom.expr import Array, Expr, cast, unary
+from rivloom.expr import Array, Dim, DType, Expr, cast, unary
 from rivloom.expr.dtypes import F32, I8, I16, I32
 from rivloom.frontends.axes import equal_parts, fixed
 from rivloom.frontends.bodies import CountedLoop
@@ -41,9 +41,6 @@ class _Matrix:
 class _FloatCell:
     clip: float
     is_asymmetric: bool
-
-    def initial(self, builder: Builder) -> tuple[Value, Value]:
-        return builder.scalar(0, F32), builder.scalar(0, F32)
 
     def project(self, builder: Builder, rows: Value, matrix: _Matrix, bias: Value | None) -> Value:
         if matrix.scales is None:
@@ -82,9 +79,6 @@ class _IntegerCell:
     cell_fraction_bits: int
     clip: int
 
-    def initial(self, builder: Builder) -> tuple[Value, Value]:
-        return builder.zero_point(self.state), builder.scalar(0, I32)
-
     def project(self, builder: Builder, rows: Value, matrix: _Matrix, bias: Value | None) -> Value:
         """The inputs' share has the bias, and saturates before the state's share is added."""
         if matrix.scales is None:
@@ -116,7 +110,10 @@ class _IntegerCell:
 
 @operator("UNIDIRECTIONAL_SEQUENCE_LSTM")
 def lstm(builder: Builder, x: Tensor, *rest: Tensor | None) -> Value:
-    options, form = builder.options, _form(builder, x, rest)
+    variables = [each for each in rest[17:19] if each and each.is_variable]
+    if len(set(variables)) != 2:
+        raise Error("a state that is not two variables is not supported")
+    options, form = builder.options, _form(builder, x, rest, *variables)
     weights, recurrent = _matrix(builder, rest[:4]), _matrix(builder, rest[4:8])
     order = (0, 1, 2) if options.TimeMajor() else (1, 0, 2)
     sequence = builder.transpose(builder.read(x), order)
@@ -126,29 +123,45 @@ def lstm(builder: Builder, x: Tensor, *rest: Tensor | None) -> Value:
     projected = builder.reshape(projected, (steps, batch, 4 * units))
 
     loop = CountedLoop(builder, size_of(builder, steps))
-    hidden, cell = (loop.carry(builder.broadcast(x, (batch, units))) for x in form.initial(builder))
+    hidden, cell = (loop.carry(_recalled(builder, each, (batch, units))) for each in variables)
     body, outputs = loop.body, loop.carry(filled(builder, 0, x.dtype, (steps, batch, units)))
     current = take(body, projected, loop.round)
     sums = body.elementwise(
         lambda a, b: a + b, form.project(body, hidden, recurrent, None), current
     )
     hidden, cell = form.advance(body, cell, sums)
-    builder.notices.append(
-        f"The LSTM {builder.source!r} starts each call from zeros, as LiteRT does after a reset."
-    )
-    outputs = loop.finish([hidden, cell, put(body, outputs, loop.round, hidden)])[-1]
+    _, *last, outputs = loop.finish([hidden, cell, put(body, outputs, loop.round, hidden)])
+    for variable, value in zip(variables, last, strict=True):
+        builder.scope[variable] = builder.reshape(
+            _as(builder, value, variable.dtype), variable.shape
+        )
     return builder.transpose(outputs, order)
 
 
-def _form(builder: Builder, x: Tensor, rest: Sequence[Tensor | None]) -> _FloatCell | _IntegerCell:
-    options, (state, cell) = builder.options, rest[17:19]
+def _recalled(builder: Builder, variable: Tensor, shape: tuple[Dim, Dim]) -> Value:
+    """As the steps hold it."""
+    value = builder.read(variable)
+    if value.type.size != shape[0] * shape[1]:
+        raise Error(
+            f"its state is {value.type}, which does not fit a batch of {shape[0]}. "
+            "Keep the batch size that the model was converted with."
+        )
+    return _as(builder, builder.reshape(value, shape), I32 if value.dtype is I16 else value.dtype)
+
+
+def _as(builder: Builder, value: Value, dtype: DType) -> Value:
+    return value if value.dtype is dtype else builder.elementwise(lambda x: cast(x, dtype), value)
+
+
+def _form(
+    builder: Builder, x: Tensor, rest: Sequence[Tensor | None], state: Tensor, cell: Tensor
+) -> _FloatCell | _IntegerCell:
+    options = builder.options
     if any((*rest[8:11], *rest[15:17], *rest[19:])) or options.DiagonalRecurrentTensors():
         raise Error("peepholes, projection, layer norm and diagonal recurrence are not supported")
     if options.FusedActivationFunction() != tflite.ActivationFunctionType.TANH:
         raise Error("an activation other than TANH is not supported")
-    if not (state and state.is_variable and cell and cell.is_variable):
-        raise Error("a state that is not a variable is not supported")
-    if x.dtype is F32:
+    if x.dtype is state.dtype is cell.dtype is F32:
         return _FloatCell(options.CellClip(), options.AsymmetricQuantizeInputs())
     intermediates = builder.operation.intermediates
     if (x.dtype, state.dtype, cell.dtype, len(intermediates)) != (I8, I8, I16, 5):
