@@ -21,6 +21,12 @@ class MalformedError(Exception):
     """An IR broke one of its own invariants. That is a fault in Rivloom, not in the input."""
 
 
+def excerpt(message: object, width: int = 400) -> str:
+    """Another program's message, on one line. A long one is cut between words."""
+    text = " ".join(str(message).split())
+    return text if len(text) <= width else text[:width].rsplit(" ", 1)[0] + " [...]"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a misspelt one, or else all of them."""
     names = sorted(known)

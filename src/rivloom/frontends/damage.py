@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rivloom.errors import Error, MalformedError
+from rivloom.errors import Error, excerpt, MalformedError
 
 _SIGNS_OF_DAMAGE = (
     ArithmeticError,
@@ -39,6 +39,6 @@ def refusing_damage(where: str, format: str) -> Iterator[None]:
         while earlier := cause.__cause__ or cause.__context__:
             cause = earlier
         raise Error(
-            f"{where}: it does not seem to be valid {format} ({str(cause).strip()[:200]}). "
+            f"{where}: it does not seem to be valid {format} ({excerpt(cause, 200)}). "
             "Copy or export it again. If other runtimes accept it, the fault is Rivloom's."
         ) from error

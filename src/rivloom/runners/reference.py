@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from rivloom.errors import Error
 from rivloom.expr import Array
 from rivloom.frontends.chain import Chain
 from rivloom.frontends.damage import refusing_damage
@@ -38,9 +39,14 @@ def run_reference(
     model: SourceModel | Chain, inputs: Mapping[str, Array], tensors: Collection[str] = ()
 ) -> dict[str, Array]:
     """The model's outputs, and those of the named inner `tensors` that it has."""
-    if isinstance(model, Chain):
-        with task("Running each model in its own runtime"):
-            return model.run(inputs, tensors)
-    format = format_of(model)
-    with task(f"Running {format.runtime}"):
-        return format.run(model, inputs, tensors)
+    try:
+        if isinstance(model, Chain):
+            with task("Running each model in its own runtime"):
+                return model.run(inputs, tensors)
+        format = format_of(model)
+        with task(f"Running {format.runtime}"):
+            return format.run(model, inputs, tensors)
+    except Error as error:
+        raise Error(
+            f"{error}\nThat stops only the verification: the model compiles without --verify."
+        ) from None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rivloom.errors import Error
+from rivloom.errors import Error, excerpt
 from rivloom.expr import Array
 from rivloom.frontends.formats import format_of
 from rivloom.options import Range
@@ -73,7 +73,7 @@ def root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip().splitlines()
-    return lines[0][:400] if lines else type(error).__name__
+    return excerpt(lines[0]) if lines else type(error).__name__
 
 
 def check_export(

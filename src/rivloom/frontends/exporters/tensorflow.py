@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from rivloom.errors import Error
+from rivloom.errors import Error, excerpt
 from rivloom.frontends.exporters.export import Export, check_export
 from rivloom.frontends.extras import require_extra
 
@@ -33,7 +33,11 @@ def export_model(path: Path) -> Export:
         )
         if done.returncode:
             failure = folder / "failure.txt"
-            cause = failure.read_text("utf-8") if failure.exists() else f"status {done.returncode}"
+            cause = (
+                excerpt(failure.read_text("utf-8"))
+                if failure.exists()
+                else f"status {done.returncode}"
+            )
             raise Error(f"{path}: TensorFlow cannot export it: {cause}")
         model = onnx.load(folder / "model.onnx")
         notices: tuple[str, ...] = (

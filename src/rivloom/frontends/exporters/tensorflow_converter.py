@@ -92,6 +92,6 @@ if __name__ == "__main__":
     try:
         _convert(source, destination)
     except Exception as error:
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        cause = str(error).strip() or type(error).__name__
         (destination / "failure.txt").write_text(cause, "utf-8")
         raise

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rivloom.errors import Error
+from rivloom.errors import Error, excerpt
 from rivloom.expr import Array
 from rivloom.frontends.onnx.definitions import with_definitions
 from rivloom.frontends.onnx.reader import read_model, refusing
@@ -89,7 +89,7 @@ def runtime_errors(where: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors have no base class of their own
-        raise Error(f"onnxruntime cannot run {where}: {str(error).strip()[:400]}") from None
+        raise Error(f"onnxruntime cannot run {where}: {excerpt(error)}") from None
 
 
 def _bindings_for(inputs: Mapping[str, Array]) -> Bindings:

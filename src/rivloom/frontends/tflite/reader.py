@@ -32,6 +32,8 @@ _BODIES = {
 }
 """The fields of an operator's options that name subgraphs."""
 _UNQUANTIZED = np.empty(0), np.empty(0), 0
+_AXIS_FIELD = 16
+"""Where the vtable of QuantizationParameters has `quantized_dimension`."""
 _DAMAGED = "it is truncated or damaged. Copy or convert it again."
 
 
@@ -139,13 +141,43 @@ def name_in(enumeration: type, code: int) -> str:
 
 def read_model(path: Path) -> Subgraph:
     """The main subgraph. Constants share the memory of the file's content."""
+    with _flatbuffer(path) as content:
+        return _main_subgraph(content)
+
+
+def read_content(path: Path) -> bytes:
+    """The file as `read_model` understands it."""
+    with _flatbuffer(path) as content:
+        return content
+
+
+@contextmanager
+def _flatbuffer(path: Path) -> Iterator[bytes]:
     content = path.read_bytes()
     if content[4:8] != b"TFL3":
         raise Error("it is not a TFLite model. Copy or convert it again.")
     try:
-        return _main_subgraph(content)
+        yield _without_stray_axes(content)
     except (TypeError, ValueError) as error:  # how flatbuffers meets an offset outside the file
         raise Error(_DAMAGED) from error
+
+
+def _without_stray_axes(content: bytes) -> bytes:
+    """Old converters gave a bias the `quantized_dimension` of its weights, which TFLite Micro
+    ignores and LiteRT refuses. It becomes 0 wherever it is out of range and can mean nothing else."""
+    model, places = tflite.Model.GetRootAs(content, 0), []
+    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+            table, rank = tensor.Quantization(), tensor.ShapeLength()
+            is_stray = table and table.QuantizedDimension() not in range(max(rank, 1))
+            if is_stray and (rank == 1 or table.ScaleLength() == 1):
+                places.append(table._tab.Pos + table._tab.Offset(_AXIS_FIELD))
+    if not places:
+        return content
+    repaired = bytearray(content)
+    for place in places:
+        struct.pack_into("<i", repaired, place, 0)
+    return bytes(repaired)
 
 
 def _main_subgraph(content: bytes) -> Subgraph:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rivloom.errors import Error
+from rivloom.errors import Error, excerpt
 from rivloom.expr import Array
 from rivloom.frontends.extras import how_to_install
 from rivloom.frontends.tflite.builder import PLANAR, ROWS, unique_names
+from rivloom.frontends.tflite.reader import read_content, refusing
 from rivloom.frontends.tflite.variables import AFTER, BEFORE
 
 
@@ -26,16 +27,18 @@ def run_litert(
         from ai_edge_litert import interpreter as litert
     except ImportError:
         raise Error(f"verifying a TFLite model needs LiteRT. {how_to_install('tflite')}") from None
+    with refusing(str(path)):
+        content = read_content(path)
     try:
         with warnings.catch_warnings(action="ignore"):
             interpreter = litert.Interpreter(
-                str(path),
+                model_content=content,
                 experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
                 experimental_preserve_all_tensors=bool(tensors),
             )
         results = _invoke(interpreter, inputs)
     except (KeyError, RuntimeError, ValueError) as error:
-        raise Error(f"LiteRT cannot run {path}: {str(error).strip()[:400]}") from None
+        raise Error(f"LiteRT cannot run {path}: {excerpt(error)}") from None
     for name, details in _tensors(interpreter).items() if tensors else ():
         index = details["index"]
         for alias in (name, name + ROWS):
