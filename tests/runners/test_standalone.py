@@ -97,6 +97,12 @@ def test_htif_reads_writes_and_exits(run, xlen):
     assert figures["energy_pj"] > 7 * figures["instructions"]  # what issuing them alone takes
 
 
+def test_a_file_without_a_target_is_told_how_to_name_one(run):
+    image = build(f"li a0, 0; {EXIT}", *BARE, xlen=32)
+    assert "Name the program's own with -t" in run(image).err
+    assert "-t" not in run(image, "-t", "mcu-scalar").err
+
+
 @pytest.mark.parametrize("target", ["spacemit-k1", "mcu-scalar"])
 def test_our_own_image_runs_on_the_target_of_its_folder(run, target):
     program = rivloom.compile(cnn(), target)

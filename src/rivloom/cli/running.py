@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import rivloom
@@ -70,6 +71,9 @@ def run_file(
     default, default_march = (source, None) if source else _default_target(path, executable.xlen)
     target = load_target(default, settings, march=march or default_march)
     outcome = run_executable(executable, target, arguments, streams, probes)
+    if source is None and default == DEFAULT_TARGET:
+        advice = f"{target.name} is only the default target. Name the program's own with -t."
+        outcome = replace(outcome, notices=(*outcome.notices, advice))
     terminal.show_notices(outcome.notices)
     if streams.captured is not None:
         terminal.show_json(_outcome_json(outcome, target, streams.captured))
