@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from flatbuffers import flexbuffers
 
 
@@ -67,6 +68,48 @@ def options(name, /, **fields):
         assert hasattr(table, field)
         setattr(table, field, value)
     return table
+
+
+def depthwise(x, stride, bias_axis=0):
+    """From an image of one channel to six. Old converters gave the bias an axis of 3."""
+    scales = np.linspace(0.001, 0.002, 6)
+    kernel = weights((1, 2, 2, 6), np.int8, scales, axis=3)
+    bias = weights((6,), np.int32, scales * x.scale, axis=bias_axis)
+    y = int8((1, x.shape[1] // stride, x.shape[2] // stride, 6), 0.01)
+    table = options("DepthwiseConv2D", strideH=stride, strideW=stride, depthMultiplier=6)
+    return Graph([x], [("DEPTHWISE_CONV_2D", [x, kernel, bias], [y], table)], [y])
+
+
+def fused_lstm(x, scale=None, cell_scale=None, **settings):
+    """Of 20 units. With `scale` its weights are int8, and with `cell_scale` everything is."""
+
+    def gates(shape, dtype, scale):
+        """The converter never writes a weight of -128, and LiteRT's x86 code gets it wrong."""
+        scales = [scale and scale * (1 + at / 3) for at in range(4)]
+        made = [Tensor(shape, dtype, each, values=(-127, 127)) for each in scales]
+        shrink = 0.3 if dtype is np.float32 else 1
+        return [replace(each, data=seeded(each, at) * shrink) for at, each in enumerate(made)]
+
+    dtype, batch = np.int8 if scale else np.float32, x.shape[settings.get("timeMajor", 0)]
+    matrices = [*gates((20, 6), dtype, scale), *gates((20, 20), dtype, scale)]
+    bias = gates((20,), np.int32, scale * x.scale) if cell_scale else gates((20,), np.float32, None)
+    y = int8((), 0.0074, -5) if cell_scale else Tensor()
+    cell = Tensor((), np.int16, cell_scale) if cell_scale else y
+    state = [replace(each, shape=(batch, 20), is_variable=True) for each in (y, cell)]
+    inputs = [x, *matrices, *[None] * 3, *bias, None, None, *state, *[None] * 4]
+    table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=4, **settings)
+    inner = [*(Tensor((0,)) for _ in range(4)), replace(y, shape=(0,))] if cell_scale else []
+    return Graph([x], [("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [y], table, inner)], [y])
+
+
+def successive_outputs(path, frames):
+    """What one LiteRT interpreter gives for each, in a model of one input and one output."""
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    interpreter.allocate_tensors()
+    for frame in frames:
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], frame)
+        interpreter.invoke()
+        yield interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
 
 
 def single(kind, inputs, outputs, settings=None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rivloom.errors import Error, excerpt, MalformedError
+from rivloom.errors import Error, MalformedError, excerpt
 
 _SIGNS_OF_DAMAGE = (
     ArithmeticError,

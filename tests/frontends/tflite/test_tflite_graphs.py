@@ -1,6 +1,5 @@
 """Subgraphs, computed shapes and the limits on a model."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +17,18 @@ from rivloom.graph.interpreter import interpret
 from rivloom.graph.verify import verify_graph
 from rivloom.options import Bindings
 from support.onnx_models import assert_same_outputs
-from support.tflite_models import Graph, Tensor, int8, ints, model_of, options, seeded, weights
+from support.tflite_models import (
+    Graph,
+    Tensor,
+    fused_lstm,
+    int8,
+    ints,
+    model_of,
+    options,
+    seeded,
+    successive_outputs,
+    weights,
+)
 
 WHILE = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
 ADD, JOIN = options("Add"), options("Concatenation")
@@ -103,28 +113,6 @@ def test_a_loop_whose_shapes_change_is_unrolled(saved):
     assert count_of(ops.Loop, graph) == 0
 
 
-def fused_lstm(x, scale=None, cell_scale=None, **settings):
-    """Of 20 units. With `scale` its weights are int8, and with `cell_scale` everything is."""
-
-    def gates(shape, dtype, scale):
-        """The converter never writes a weight of -128, and LiteRT's x86 code gets it wrong."""
-        scales = [scale and scale * (1 + at / 3) for at in range(4)]
-        made = [Tensor(shape, dtype, each, values=(-127, 127)) for each in scales]
-        shrink = 0.3 if dtype is np.float32 else 1
-        return [replace(each, data=seeded(each, at) * shrink) for at, each in enumerate(made)]
-
-    dtype, batch = np.int8 if scale else np.float32, x.shape[settings.get("timeMajor", 0)]
-    matrices = [*gates((20, 6), dtype, scale), *gates((20, 20), dtype, scale)]
-    bias = gates((20,), np.int32, scale * x.scale) if cell_scale else gates((20,), np.float32, None)
-    y = int8((), 0.0074, -5) if cell_scale else floats()
-    cell = Tensor((), np.int16, cell_scale) if cell_scale else y
-    state = [replace(each, shape=(batch, 20), is_variable=True) for each in (y, cell)]
-    inputs = [x, *matrices, *[None] * 3, *bias, None, None, *state, *[None] * 4]
-    table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=4, **settings)
-    inner = [*(floats(0) for _ in range(4)), replace(y, shape=(0,))] if cell_scale else []
-    return Graph([x], [("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [y], table, inner)], [y])
-
-
 LSTMS = {
     "float": fused_lstm(floats(2, 5, 6), cellClip=0.8),
     "dynamic": fused_lstm(floats(5, 2, 6), 0.003, timeMajor=True),
@@ -137,7 +125,13 @@ LSTMS = {
 
 @pytest.mark.parametrize("graph", LSTMS.values(), ids=LSTMS)
 def test_a_fused_lstm_gives_what_the_reference_kernel_does(graph, saved):
-    checked(saved(graph), seeded(graph.inputs[0]))
+    path, x = saved(graph), seeded(graph.inputs[0])
+    imported = import_model(path, Bindings()).graph
+    verify_graph(imported)
+    state = [np.zeros(value.shape, value.dtype.numpy) for value in imported.inputs[1:]]
+    for expected in successive_outputs(path, [x, x]):
+        y, *state = interpret(imported, [x, *state])
+        assert_same_outputs([y], [expected])
 
 
 def counted_loop(first, operation, limit=4):

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import rivloom
+from rivloom.frontends.tflite.survey import survey_tflite
+from rivloom.options import Bindings
 from rivloom.program import verify_each
 from support.tflite_models import (
     Graph,
     Tensor,
+    depthwise,
     int8,
     int16,
     ints,
@@ -114,3 +117,26 @@ def test_verifying_without_litert_names_the_extra(program, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
     with pytest.raises(rivloom.Error, match=r'pip install "\.\[tflite\]"'):
         program.verify()
+
+
+def test_a_bias_with_the_quantized_axis_of_its_weights_verifies(tmp_path):
+    (tmp_path / "old.tflite").write_bytes(model_of(depthwise(int8((1, 4, 4, 1), 0.02), 2, 3)))
+    assert rivloom.compile(tmp_path / "old.tflite").verify().ok
+
+
+def test_a_reference_that_fails_says_that_the_model_still_compiles(tmp_path, monkeypatch):
+    def refuse(**_):
+        raise ValueError("unacceptable tensor\n" * 100)
+
+    monkeypatch.setattr("ai_edge_litert.interpreter.Interpreter", refuse)
+    (tmp_path / "abs.tflite").write_bytes(single("ABS", [Tensor((2,))], Tensor((2,))))
+    with pytest.raises(rivloom.Error, match=r"tensor \[\.\.\.\]\n.*compiles without --verify"):
+        rivloom.compile(tmp_path / "abs.tflite").verify()
+
+
+def test_signal_operators_are_refused_with_their_substitute(tmp_path):
+    path = tmp_path / "features.tflite"
+    path.write_bytes(single("SignalRfft", [Tensor((8,))], Tensor((10,)), {"fft_length": 8}))
+    with pytest.raises(rivloom.Error, match=r"SignalRfft.*rivloom\.signal"):
+        rivloom.compile(path)
+    assert "rivloom.signal" in survey_tflite(path, Bindings()).notices[-1]

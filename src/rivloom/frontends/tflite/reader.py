@@ -164,7 +164,7 @@ def _flatbuffer(path: Path) -> Iterator[bytes]:
 
 def _without_stray_axes(content: bytes) -> bytes:
     """Old converters gave a bias the `quantized_dimension` of its weights, which TFLite Micro
-    ignores and LiteRT refuses. It becomes 0 wherever it is out of range and can mean nothing else."""
+    ignores and LiteRT refuses. One out of range becomes 0, if it can mean nothing else."""
     model, places = tflite.Model.GetRootAs(content, 0), []
     for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
         for tensor in map(graph.Tensors, range(graph.TensorsLength())):
