@@ -12,6 +12,7 @@ from support.tflite_models import (
     Tensor,
     fused_lstm,
     int8,
+    ints,
     model_of,
     options,
     seeded,
@@ -25,6 +26,11 @@ def running_sum(x):
     return Graph([x], operations, [y])
 
 
+def showing_its_cell(lstm):
+    cell, y = lstm.operations[0][1][18], Tensor((2, 20))
+    return Graph(lstm.inputs, [*lstm.operations, ("RESHAPE", [cell, ints([2, 20])], [y])], [y])
+
+
 def saved(folder, *graphs):
     (folder / "model.tflite").write_bytes(model_of(*graphs))
     return folder / "model.tflite"
@@ -32,7 +38,7 @@ def saved(folder, *graphs):
 
 GRAPHS = {
     "int8 LSTM": fused_lstm(int8((1, 2, 6), 0.03, 7), 0.003, 2**-11),
-    "float LSTM": fused_lstm(Tensor((2, 1, 6))),
+    "float LSTM": showing_its_cell(fused_lstm(Tensor((2, 1, 6)))),
     "int8 sum": running_sum(int8((8,), 0.1, -20)),
     "uint8 sum": running_sum(Tensor((8,), np.uint8, 0.1, 100)),
 }

@@ -196,6 +196,11 @@ class Builder(SymbolicBuilder):
         limits.require_size(type, f"variable {name!r}")
         return recoded(self, variable, self.input(name + BEFORE, type))
 
+    def write(self, variable: Tensor, value: Value) -> None:
+        """For an operator that updates a variable among its inputs."""
+        self.scope[variable] = written = self.reshape(value, variable.shape)
+        self._unnamed.pop(written, None)  # naming it later would replace it
+
     def next_state(self) -> list[Value]:
         """What each of `variables` has become."""
         return [recoded(self, variable, self.scope[variable]) for variable in self.variables]

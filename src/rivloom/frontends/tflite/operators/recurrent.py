@@ -132,9 +132,7 @@ def lstm(builder: Builder, x: Tensor, *rest: Tensor | None) -> Value:
     hidden, cell = form.advance(body, cell, sums)
     _, *last, outputs = loop.finish([hidden, cell, put(body, outputs, loop.round, hidden)])
     for variable, value in zip(variables, last, strict=True):
-        builder.scope[variable] = builder.reshape(
-            _as(builder, value, variable.dtype), variable.shape
-        )
+        builder.write(variable, _as(builder, value, variable.dtype))
     return builder.transpose(outputs, order)
 
 
