@@ -49,7 +49,6 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
-    "operator",
     "pad",
     "pool",
     "reduce",
