@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,7 +35,11 @@ class Code:
 
 
 def _finished(
-    function: MachineFunction, target: Target, idioms: Idioms, observe: Observer
+    function: MachineFunction,
+    target: Target,
+    idioms: Idioms,
+    observe: Observer,
+    weights: Collection[ir.Buffer] = (),
 ) -> MachineFunction:
     verify_machine_function(function)
     observe("selected", function)
@@ -45,8 +50,19 @@ def _finished(
     allocate_registers(function, "f", idioms)
     allocate_registers(function, "x", idioms)
     observe("allocated", function)
-    schedule_function(function, target)
+    schedule_function(function, target, weights)
     return function
+
+
+def _weights_of(modules: Sequence[ir.Module]) -> dict[ir.Function, set[ir.Buffer]]:
+    """For each kernel, its buffers for which some call passes weights."""
+    found = defaultdict[ir.Function, set[ir.Buffer]](set)
+    for module in modules:
+        for call in module.calls:
+            for formal, actual in zip(call.function.buffers, call.buffers, strict=True):
+                if module.places[actual].space is ir.Space.WEIGHTS:
+                    found[call.function].add(formal)
+    return found
 
 
 def generate_code(
@@ -59,11 +75,12 @@ def generate_code(
     idioms = Idioms(target)
     finish = partial(_finished, target=target, idioms=idioms, observe=observe)
     users = {kernel: each.layers[kernel.name] for each in modules[::-1] for kernel in each.kernels}
+    weights = _weights_of(modules)
     kernels: dict[ir.Function, MachineFunction] = {}
     with task("Generating code", len(users)) as advance:
         for kernel in dict.fromkeys(kernel for each in modules for kernel in each.kernels):
             try:
-                kernels[kernel] = finish(lower_kernel(kernel, selector))
+                kernels[kernel] = finish(lower_kernel(kernel, selector), weights=weights[kernel])
             except MissingInstructionError as error:
                 raise MissingInstructionError(f"{users[kernel]}: {error}") from None
             abi.add_frame(kernels[kernel], idioms)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -60,16 +60,30 @@ class _Core:
         self.cycle, self.writeback = cycle, cycle + node.latency
 
 
-def schedule_function(function: MachineFunction, target: Target) -> None:
+def schedule_function(
+    function: MachineFunction, target: Target, weights: Collection[object] = ()
+) -> None:
+    """`weights` are those of its buffers that lie in the weights' memory."""
     for block in function.blocks:
         if block.depth and len(block.operations) > 2:
-            nodes = _dependences(block.operations, target)
+            nodes = _dependences(block.operations, target, weights)
             _rank(nodes, target.exposed_latency)
             block.operations = _schedule(nodes, target)
 
 
-def _dependences(operations: Sequence[Operation], target: Target) -> list[_Node]:
+def _weights_latency(operations: Sequence[Operation], target: Target) -> int:
+    """How long scalar code waits for a weight. Vector kernels load theirs ahead by themselves, and
+    where all memory is slow, `_rank` puts every load first."""
+    if target.caches or target.exposed_latency or any(x.instruction.is_vector for x in operations):
+        return 0
+    return target.memory[target.home_of("weights")].latency
+
+
+def _dependences(
+    operations: Sequence[Operation], target: Target, weights: Collection[object]
+) -> list[_Node]:
     nodes: list[_Node] = []
+    weights_latency = _weights_latency(operations, target)
     writer: dict[object, _Node] = {}
     readers: dict[object, list[_Node]] = defaultdict(list)
 
@@ -85,7 +99,8 @@ def _dependences(operations: Sequence[Operation], target: Target) -> list[_Node]
         reads, writes = _resources(op)
         for resource in reads:
             if earlier := writer.get(resource):
-                order(earlier, node, earlier.latency if isinstance(resource, tuple) else 0)
+                wait = max(earlier.latency, weights_latency * (earlier.op.buffer in weights))
+                order(earlier, node, wait if isinstance(resource, tuple) else 0)
             readers[resource].append(node)
         for resource in writes:
             if earlier := writer.get(resource):
