@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from rivloom.backend.patterns import patterns_of
+from rivloom.backend.patterns import Pattern, contract_of, patterns_of
 from rivloom.backend.selector import Selector
 from rivloom.compiled import CustomUse
 from rivloom.expr import Expr, walk
@@ -40,11 +40,29 @@ def _why_unused(instruction: Instruction, selector: Selector) -> str:
             "only a 32-bit instruction whose behaviour is one expression of its own operands, "
             "without segments or state, is selected"
         )
+    if contract := next(filter(contract_of, patterns), None):
+        return selector.why_not_tiled(contract) or _why_no_product(contract, selector)
     if instruction in selector.matched:
         return "where its behaviour matched, other instructions were as fast or faster"
     types = ", ".join(dict.fromkeys(pattern.tree.dtype.name for pattern in patterns))
     where, tree = "vector" if instruction.is_vector else "scalar", patterns[-1].tree
     return f"no {where} code of the model computes {tree} in {types}{_advice(tree, isa.xlen)}"
+
+
+def _why_no_product(pattern: Pattern, selector: Selector) -> str:
+    """For a tile contract that kernels could use."""
+    dot = contract_of(pattern)
+    assert dot is not None
+    dot = dot.transposed if dot.side else dot
+    alike = [each for each in selector.dots if (each.left, each.right) == (dot.left, dot.right)]
+    if alike[:1] != [dot]:
+        return "another dot product of the same types is as fast or faster"
+    if pattern.instruction in selector.matched:
+        return "the layers of its types use a twin of it, or a kernel without register tiles"
+    return (
+        f"no matrix product or dense convolution on the core has {dot.left} activations and "
+        f"constant {dot.right} weights"
+    )
 
 
 def _advice(tree: Expr, xlen: int) -> str:

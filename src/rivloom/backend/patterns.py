@@ -17,6 +17,7 @@ import numpy as np
 
 from rivloom.expr import LANE, DType, Expr, cast, const, substitute, walk
 from rivloom.expr.build import COMMUTATIVE
+from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import BOOL, integer
 from rivloom.expr.node import node
 from rivloom.isa.behaviour import MEMORY, VL, Behaviour, Do, Jump, Lanes, Set, When
@@ -105,6 +106,12 @@ def stripped(value: Expr) -> Expr:
     ):
         value = value.args[0]
     return value
+
+
+def contract_of(pattern: Pattern) -> Dot | None:
+    """Its tile contract, if its behaviour is one."""
+    root = stripped(pattern.tree)
+    return root.value if root.op in ("dot", "matmul") else None
 
 
 def width(dtype: DType) -> int:

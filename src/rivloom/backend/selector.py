@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from math import inf
@@ -11,6 +12,7 @@ from rivloom.backend.patterns import (
     GOALS,
     Goal,
     Pattern,
+    contract_of,
     prefetch,
     signature,
     store,
@@ -19,7 +21,7 @@ from rivloom.backend.patterns import (
 from rivloom.backend.search import Search, deep_recursion, home_of
 from rivloom.backend.shapes import Shapes
 from rivloom.backend.words import WordLowering
-from rivloom.expr import DType, Expr, cast, const, transform, var, walk
+from rivloom.expr import DType, Expr, cast, const, fma, transform, var, walk
 from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import BF16, DTYPES, F16, F32
 from rivloom.isa.instruction_set import MissingInstructionError
@@ -57,15 +59,33 @@ class Selector(Search):
         They put the weights on the left of a matrix instruction, so those are transposed."""
         rates: dict[Dot, float] = {}
         for pattern in (pattern for group in self._patterns.values() for pattern in group):
-            if (root := stripped(pattern.tree)).op not in ("dot", "matmul") or not root.varying:
-                continue
-            dot: Dot = root.value
-            lanes = self.target.vlen // (8 if dot.side else dot.sum.bits)
-            fits = lanes == dot.side * dot.depth if dot.side else not root.args[1].varying
-            if fits and not dot.first_row:
-                products = (dot.side**2 or lanes) * dot.depth
+            if (dot := contract_of(pattern)) and not self.why_not_tiled(pattern):
+                lanes = self._lanes_of(dot) if pattern.tree.varying else 0
+                products = (dot.side**2 or lanes or 1) * dot.depth
                 rates[dot.transposed if dot.side else dot] = products / self._price(pattern, lanes)
         return tuple(sorted(filter(rates.__getitem__, rates), key=lambda dot: -rates[dot]))
+
+    def why_not_tiled(self, pattern: Pattern) -> str:
+        """What keeps kernels from using a pattern's tile contract, if anything does."""
+        root = stripped(pattern.tree)
+        dot: Dot = root.value
+        if dot.first_row:
+            return "no kernel passes over rows of a matrix"
+        if dot.side:
+            fits = self._lanes_of(dot) == dot.side * dot.depth
+            return "" if fits else f"kernels need a VLEN of {8 * dot.side * dot.depth} for it"
+        if root.varying:
+            fits = root.args[2].varying and not root.args[1].varying
+            return "" if fits else "kernels need a scalar a and a vector b in dot(total, a, b)"
+        if self.target.instruction_set.elen or dot.sum.is_float:
+            return "kernels use a scalar dot product only for integers, on a core without vectors"
+        one = self.cost(fma(*(var(name, dot.sum) for name in "abc")))
+        is_faster = self._price(pattern, 0) < dot.depth * one
+        return "" if is_faster else f"{dot.depth} multiplies and adds are as fast or faster"
+
+    def _lanes_of(self, dot: Dot) -> int:
+        """In one register."""
+        return self.target.vlen // (8 if dot.side else dot.sum.bits)
 
     @cached_property
     def prefetch_step(self) -> int:
@@ -111,6 +131,18 @@ class Selector(Search):
         """The timing of the last instruction of what `cost` prices."""
         pattern = next(self._cover(*self._lower(value, into), lanes))
         return timing_of(self.target, pattern.instruction, self.vtype(pattern, lanes))
+
+    def interval(self, value: Expr, lanes: int) -> float:
+        """The cycles from one to the next of what `cost` prices, if nothing waits for a result."""
+        if self.cost(value, lanes) == inf:
+            return inf
+        busy = defaultdict[str | None, float](float)
+        for pattern in self._cover(*self._lower(value, None), lanes):
+            timing = timing_of(self.target, pattern.instruction, self.vtype(pattern, lanes))
+            busy[None] += 1 / self.target.core.issue_width
+            if timing.pipe:
+                busy[timing.pipe] += timing.occupancy
+        return max(busy.values())
 
     def _cover(self, root: Expr, goal: Goal, lanes: int) -> Iterator[Pattern]:
         """The chosen patterns, root first, with shared parts counted once."""
