@@ -130,6 +130,13 @@ def test_asic61_does_the_everyday_operators_and_conversions(model):
         assert all("lanes" in schedule for schedule in layers(program, "schedule"))
 
 
+@pytest.mark.parametrize("settings", [{}, {"instructions": False}])
+def test_the_header_warns_of_c_code_only_if_the_target_lists_its_instructions(tmp_path, settings):
+    rivloom.compile(single("Relu", (4,)), "asic61", settings=settings).save(tmp_path)
+    is_warned = "only the 61 instructions" in (tmp_path / "model.h").read_text()
+    assert is_warned == (not settings)
+
+
 def test_a_refusal_names_an_instruction_that_the_target_does_lack():
     with pytest.raises(rivloom.Error, match=r"such as vmfle\.vv"):
         rivloom.compile(single("Mod", (40,), (40,), fmod=1), "asic61")

@@ -157,6 +157,13 @@ def test_a_program_that_goes_wrong_fails_with_the_place_and_the_cause(run, text,
 def test_an_instruction_that_the_target_lacks_is_still_disassembled(run):
     error = run(build("fadd.d f0, f1, f2", xlen=32), "-t", "asic61", status=1).err
     assert "(fadd.d ft0, ft1, ft2): illegal instruction: asic61 does not list it" in error
+    assert "instructions=false" not in error
+
+
+def test_an_instruction_that_only_the_targets_list_lacks_comes_with_the_way_out(run):
+    program = build(f"li a0, 0; fence; {EXIT}", xlen=32)
+    assert "`--set instructions=false`" in run(program, "-t", "asic61", status=1).err
+    run(program, "-t", "asic61", "--set", "instructions=false")
 
 
 def test_the_trace_has_each_instruction_with_its_cycle_and_result(run):

@@ -109,6 +109,11 @@ def _show(report: Json, folder: Path, source: Path, given: Mapping[str, Any]) ->
     )
     estimated = f"estimated for {report['technology']}, {error_text(report['checked_error'])}"
     show("  ", (f"Latency is simulated. The rest is {estimated}.{foreseen}", "dim"))
+    show()
+    show(
+        "Each target has only the instructions and the memory that the models use. For firmware "
+        "around them, add `--set instructions=false` and `--set memory.NAME.size=SIZE`."
+    )
     file = next(iter(designs[0]["models"].values()))["file"]
     command = ["rivloom", "compile", str(folder / file if file else source)]
     command += ["-t", str(folder / designs[0]["file"]), "-o", "out"]

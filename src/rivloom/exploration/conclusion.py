@@ -20,6 +20,11 @@ from rivloom.targets import Target, target_text
 from rivloom.targets.buildable import has_rtl
 
 _FAILURES_SHOWN = 3
+_TRIMMED = """\
+# This chip is cut to the models that it was found for, and firmware from a C compiler will trap on
+# it or not fit. To run other code too, delete `instructions` (or give `--set instructions=false`)
+# and add that code's needs to each memory's `size`. Both add to the area.
+"""
 _Json = dict[str, Any]
 
 
@@ -99,7 +104,7 @@ def _delivered(
     target = Target.model_validate_json(findings["target"])
     summary = ", ".join(f"{key} {value}" for key, value in described["choices"].items())
     text = target_text(target.model_copy(update={"name": name, "summary": summary}))
-    files[f"{name}.toml"] = Content.of_text(text)
+    files[f"{name}.toml"] = Content.of_text(_TRIMMED + text)
     models = {key: dict(each, file=None) for key, each in findings["models"].items()}
     if (precision := described["choices"][PRECISION]) not in (AS_GIVEN, FLOAT):
         for workload in campaign.variant(point).workloads:

@@ -186,9 +186,12 @@ class Machine:
             raise TrapError(engine.explain_trap(0), self.registers.previous_pc, Stop.ACCELERATOR)
 
     def _decode(self) -> None:
-        decoded = decode(self.registers.word, self.target.instruction_set)
+        word, isa = self.registers.word, self.target.instruction_set
+        decoded = decode(word, isa)
         if decoded.instruction is None and self.target.instructions is not None:
             cause = f"illegal instruction: {self.target.name} does not list it"
+            if replace(isa, subset=None).identify(word) is not None:
+                cause += f". `--set instructions=false` gives it all of {self.target.isa}"
             raise self._trap(cause, Stop.DECODE)
         try:
             operation = predecode(decoded, self.registers.mode, self.target, not self.exact_floats)

@@ -15,7 +15,7 @@ from rivloom.targets.model import FORMAT_VERSION, Target
 _WIDTH = 100
 _HINTS = {
     "isa": "The extensions. `descriptions = [FILE, ...]` adds instructions of your own.",
-    "instructions": "Of the ISA's instructions, it has only these.",
+    "instructions": "Of the ISA's instructions, it has only these. Without the list, it has all.",
     "vlen": "Bits in a vector register.",
     "datapath": "Bits of a vector that one beat processes.",
     "masked_occupancy": "The fewest cycles that a masked instruction takes.",
