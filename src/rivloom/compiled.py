@@ -90,6 +90,8 @@ class Layer:
     """Where it runs: on the core, or on the accelerator of this name."""
     reason: str = ""
     """Why there, if the target has an accelerator."""
+    peak_macs: float | None = None
+    """The most a cycle of its kind of products that the target can issue there."""
 
     @property
     def kernels(self) -> tuple[str, ...]:

@@ -199,6 +199,8 @@ def show_cycles(result: Result) -> None:
     show("  ", (note + warm, "dim"))
     if any((layer.share_of_peak or 0) > 1 for layer in result.layers):
         show("  ", ("MACs count the taps in the padding too, which the kernels leave out.", "dim"))
+    if any(layer.macs and layer.share_of_peak is None for layer in result.layers):
+        show("  ", ("A layer has no peak where no instruction multiplies its type.", "dim"))
 
 
 def show_verdict(verification: Verification) -> None:

@@ -236,6 +236,8 @@ class Product(Op):
     """A narrower type, in which `MOST_PARTIAL_TERMS` products at a time may be summed."""
     in_rows: bool = False
     """Whether it is meant for an accelerator, which reads whole rows of either operand."""
+    filler: int = 0
+    """How many elements of the depth are there only to fill up the last word of a `dot`."""
 
 
 @dataclass(frozen=True)
@@ -412,12 +414,12 @@ class Fused(Op):
 
     @property
     def macs(self) -> Dim:
-        """Multiply-accumulates by the direct algorithm, those with padding included."""
+        """Multiply-accumulates by the direct algorithm, those with a window's padding included."""
         if isinstance(anchor := self.anchor, Conv | MatMul):
             left, right = self.operands
-            summed = right.shape[1:] if isinstance(anchor, Conv) else left.shape[-1:]
+            depth, *taps = right.shape[1:] if isinstance(anchor, Conv) else left.shape[-1:]
             in_a_word = anchor.dot.depth if anchor.dot and anchor.dot.left.bits == 1 else 1
-            return product((*self.epilogue.shape, *summed, in_a_word))
+            return product((*self.epilogue.shape, *taps, depth * in_a_word - anchor.filler))
         if isinstance(self.anchor, Composite):
             stages = (node.op for node in self.anchor.body.nodes)
             return as_dim(sum(stage.macs for stage in stages if isinstance(stage, Fused)))

@@ -10,7 +10,7 @@ from itertools import count
 from rivloom.graph import ops
 from rivloom.graph.ir import Graph, Node, Op, Value
 
-_SHOWN_IF_SET = ("dot", "partial_sums", "in_rows")
+_SHOWN_IF_SET = ("dot", "partial_sums", "in_rows", "filler")
 
 
 def format_graph(graph: Graph, layouts: Mapping[Value, Sequence[int]] | None = None) -> str:

@@ -52,6 +52,7 @@ from rivloom.kernels.library import Library, Solved, weights_mark
 from rivloom.kernels.matrix import matrix_kernel
 from rivloom.kernels.matvec import matvec_kernel
 from rivloom.kernels.offload.partition import offloaded
+from rivloom.kernels.peaks import peak_of_layer
 from rivloom.kernels.planar import planar_kernel
 from rivloom.kernels.rowwise import rowwise_kernel
 from rivloom.kernels.staging import staged
@@ -377,7 +378,9 @@ class _Lowering:
         if functions:
             mark = f".Llayer{next(self._library.numbers)}.done"
             self._builder.emit(ir.Mark(mark))
-            self._steps.append(Step(node, problem, solution, tuple(calls), result, output, mark))
+            peak = peak_of_layer(problem.op, solution.engine, self._selector)
+            step = Step(node, problem, solution, tuple(calls), result, output, mark, peak)
+            self._steps.append(step)
 
     def _solve(self, problem: Problem, mark: Hashable) -> Solved:
         library = self._library

@@ -24,6 +24,7 @@ class Step:
     tensor: Tensor
     """The result, as it lies in that buffer."""
     mark: str
+    peak_macs: float | None
 
     @property
     def title(self) -> str:
@@ -49,6 +50,7 @@ class Step:
             format_node(self.node),
             self.solution.engine,
             self.solution.reason,
+            self.peak_macs,
         )
 
 

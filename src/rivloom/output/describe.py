@@ -155,6 +155,7 @@ def _layer(
         engine=layer.engine,
         reason=layer.reason,
         graph=layer.graph,
+        peak_macs=layer.peak_macs,
     )
 
 

@@ -197,6 +197,7 @@ class Layer:
     engine: str = CORE
     reason: str = ""
     graph: str = ""
+    peak_macs: float | None = None
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def contract(
     words = pack_fields(negative.reshape(*negative.shape[:-1], -1, dot.depth), 1)
     right = constant(np.moveaxis(words.view(dot.word.numpy), -1, along))
     left = _packed(builder, condition, holds, axis, dot)
-    differing = builder.apply(replace(op, dot=dot), left, right)
+    differing = builder.apply(replace(op, dot=dot, filler=-depth % dot.depth), left, right)
     bound = prod(greatest(weights.shape[each]) for each in summed_axes(op, weights))
     terms = builder.scalar(bound, I32)
     if isinstance(op, ops.Conv) and any(window.is_padded for window in op.windows):

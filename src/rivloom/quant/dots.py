@@ -37,7 +37,7 @@ def dot_product(
         afters = [[missing * (at == axis) for at in range(x.rank)] for axis in axes]
         x = _padded(builder, x, before, afters[0], 0)
         weights = _padded(builder, weights, before, afters[1], 0)
-    return builder.apply(replace(op, dot=dot, partial_sums=None), x, weights)
+    return builder.apply(replace(op, dot=dot, partial_sums=None, filler=missing), x, weights)
 
 
 def _padded(

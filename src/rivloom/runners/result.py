@@ -40,8 +40,8 @@ class LayerResult:
     instructions: int
     latency_s: float
     share_of_peak: float | None
-    """Its MACs a cycle, over the most that the target's f32 multiply-add could do, or if it
-    ran on the accelerator, its arrays."""
+    """Its MACs a cycle, over the most of their kind that the core could do, or if it ran on the
+    accelerator, its arrays."""
     memories: dict[str, Traffic] | None = None
     """What each cache and memory served meanwhile, if counters were asked for."""
     engine: str = CORE

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import compress
 
 from rivloom.compiled import CORE
 from rivloom.errors import CheckError
 from rivloom.output.bundle import Bundle
 from rivloom.output.chip import Cost, Simulation
-from rivloom.output.report import Report
+from rivloom.output.report import Layer, Report
 from rivloom.progress import task, unseen
 from rivloom.runners.board import Board, Observer, Profile
 from rivloom.runners.feed import Feed
@@ -19,7 +18,6 @@ from rivloom.runners.meter import Reading
 from rivloom.runners.probes import Probes
 from rivloom.runners.result import LayerResult, Result
 from rivloom.targets import Target
-from rivloom.targets.peak import array_macs, peak_macs
 
 _NO_PROBES = Probes()
 
@@ -79,16 +77,10 @@ def run_each(bundle: Bundle, feeds: Sequence[Feed]) -> list[Result]:
 def result_of(
     target: Target, board: Board, cold: Profile, runner: str, notices: tuple[str, ...]
 ) -> Result:
-    clock, peak = target.core.clock, peak_macs(target)
+    clock = target.core.clock
     layer_macs = [macs * cold.runs[at] for at, macs in enumerate(board.macs)]
-
-    is_offloaded = [layer.engine != CORE for layer in board.report.layers]
-    offloaded = sum(compress(layer_macs, is_offloaded))
-
-    def share(macs: int, cycles: int, on_the_array: bool) -> float | None:
-        most = array_macs(target) if on_the_array else peak
-        return macs / cycles / most if macs and cycles and most else None
-
+    work = list(zip(board.report.layers, layer_macs, strict=True))
+    offloaded = [(layer, macs) for layer, macs in work if macs and layer.engine != CORE]
     energies = {at: board.meter.energy(reading) for at, reading in cold.readings.items()}
     energy = board.meter.energy(sum(cold.readings.values(), Reading())) if energies else None
     layers = tuple(
@@ -99,12 +91,12 @@ def result_of(
             cold.cycles[at],
             cold.instructions[at],
             cold.cycles[at] / clock,
-            share(macs, cold.cycles[at], is_offloaded[at]),
+            _share_of_peak([(layer, macs)], cold.cycles[at]),
             memories=cold.traffic.get(at),
             engine=layer.engine,
             energy=energies.get(at),
         )
-        for at, (layer, macs) in enumerate(zip(board.report.layers, layer_macs, strict=True))
+        for at, (layer, macs) in enumerate(work)
     )
     result = Result(
         board.read_outputs(),
@@ -113,12 +105,23 @@ def result_of(
         cycles=cold.cycles.total(),
         instructions=cold.instructions.total(),
         latency_s=cold.cycles.total() / clock,
-        share_of_peak=share(offloaded or sum(layer_macs), cold.cycles.total(), offloaded > 0),
+        share_of_peak=_share_of_peak(offloaded or work, cold.cycles.total()),
         layers=layers,
         energy=energy,
         **(vars(cold.counters) if cold.counters else {}),
     )
     return replace(result, _simulation=_for_reports(result, board, cold))
+
+
+def _share_of_peak(work: Sequence[tuple[Layer, int]], cycles: int) -> float | None:
+    """The share of `cycles` that these MACs would take, each at its layer's peak."""
+    least = 0.0
+    for layer, macs in work:
+        if layer.peak_macs:
+            least += macs / layer.peak_macs
+        elif macs:
+            return None
+    return least / cycles if least and cycles else None
 
 
 def _for_reports(result: Result, board: Board, profile: Profile) -> Simulation | None:

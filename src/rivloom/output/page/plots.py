@@ -60,6 +60,8 @@ def roofline(rows: Sequence[Row], target: Target) -> Roofline | None:
     costs = {at: row.cost for at, row in enumerate(rows) if row.cost and row.cost.cycles}
     products = {at: cost for at, cost in costs.items() if cost.macs}
     peaks = {"f32 peak": peak_macs(target), "array peak": array_macs(target)}
+    others = {rows[at].layer.peak_macs for at in products} - {*peaks.values()}
+    peaks["low-precision peak"] = max(filter(None, others), default=None)
     if not products:
         return None
 

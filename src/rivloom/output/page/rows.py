@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rivloom.compiled import CORE
 from rivloom.output.chip import ISSUE, Cost, Simulation
 from rivloom.output.content import Content
 from rivloom.output.formulas import evaluate
@@ -15,7 +14,6 @@ from rivloom.output.names import Names
 from rivloom.output.report import Layer, Report, Sizes
 from rivloom.output.units import byte_text, count_text
 from rivloom.targets import Target
-from rivloom.targets.peak import array_macs, peak_macs
 
 _SATURATED, _NOTABLE = 0.6, 0.2
 """Shares of a layer's cycles."""
@@ -27,8 +25,6 @@ class Row:
     sizes: Sizes
     cost: Cost | None
     """None without a run."""
-    peak: float | None
-    """MACs a cycle, where it runs."""
     limit: str
 
 
@@ -43,9 +39,8 @@ def rows_of(report: Report, run: Simulation | None, target: Target) -> list[Row]
     layers, rows = report.at(sizes).layers if run else report.layers, []
     for at, layer in enumerate(layers):
         cost = run.layers[at] if run else None
-        peak = peak_macs(target) if layer.engine == CORE else array_macs(target)
-        limit = _limit(cost) if cost else _estimated_limit(layer, sizes, peak, target)
-        rows.append(Row(layer, sizes, cost, peak, limit))
+        limit = _limit(cost) if cost else _estimated_limit(layer, sizes, target)
+        rows.append(Row(layer, sizes, cost, limit))
     return rows
 
 
@@ -67,11 +62,11 @@ def _title(resource: str) -> str:
     return "instruction issue" if resource == ISSUE else f"the {resource.replace('_', ' ')}"
 
 
-def _estimated_limit(layer: Layer, sizes: Sizes, peak: float | None, target: Target) -> str:
+def _estimated_limit(layer: Layer, sizes: Sizes, target: Target) -> str:
     """From its products and the sizes of its buffers alone."""
     buffers = {each.buffer: each for call in layer.calls for each in call.arguments}
     size = sum(evaluate(each.bytes, sizes) for each in buffers.values())
-    home = target.home_of("data")
+    home, peak = target.home_of("data"), layer.peak_macs
     moving, computing = size / target.memory[home].bandwidth, layer.macs / peak if peak else 0
     if computing > moving:
         least = count_text(round(computing))
