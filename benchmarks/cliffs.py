@@ -64,7 +64,7 @@ def share_of_roofline(model: onnx.ModelProto, target: str) -> tuple[int, float, 
     assert result.share_of_peak
     tensors = [port["shape"] for port in report["inputs"] + report["outputs"]]
     moved = 4 * sum(map(prod, [*tensors, model.graph.initializer[0].dims]))
-    transfer = moved / machine.memory[machine.home_of("data")].bandwidth
+    transfer = moved / machine.memory_of("data").bandwidth
     return result.cycles, max(result.share_of_peak, transfer / result.cycles), program.verify().ok
 
 

@@ -99,7 +99,7 @@ def plain_c(case: Case, flags: list[str], expected: np.ndarray, folder: Path) ->
 
 
 def main() -> None:
-    bandwidth = TARGET.memory[TARGET.home_of("data")].bandwidth
+    bandwidth = TARGET.memory_of("data").bandwidth
     print("| Filter | Roofline | Bound by | Rivloom | Share of it |", " | ".join(FLAGS), "|")
     print("|---" * (5 + len(FLAGS)) + "|")
     for case in cases():

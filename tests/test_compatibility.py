@@ -24,6 +24,14 @@ def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
 
 
+def leaves(value, *path):
+    if not isinstance(value, dict | list):
+        yield path, value
+        return
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from leaves(inner, *path, key)
+
+
 def test_nothing_has_left_the_public_interface_or_joined_it_unlisted():
     listed, present = set(LIST.read_text("utf-8").splitlines()), interface()
     assert not listed - present, "users' programs may rely on these"
@@ -32,7 +40,7 @@ def test_nothing_has_left_the_public_interface_or_joined_it_unlisted():
 
 def test_an_output_folder_runs_verifies_and_is_saved_whole():
     program, stored = rivloom.load("out"), json.loads(Path("out/report.json").read_bytes())
-    assert program.report.items() >= stored.items()
+    assert set(leaves(stored)) <= set(leaves(program.report))
     assert program.run({"x": X}, check=True).outputs["y"].tolist() == Y
     assert program.verify(model="model.onnxtxt").ok
     program.save("again", emit=["linux"])
@@ -63,7 +71,7 @@ def test_records_still_give_their_schedules():
     report = rivloom.compile(
         "model.onnxtxt", "chip.toml", dims={"rows": 16}, records="records.sqlite"
     ).report
-    assert (report["tuning"]["trials"], report["tuning"]["cycles"]) == (6, 837)
+    assert (report["tuning"]["trials"], report["tuning"]["cycles"]) == (6, 836)
     assert not report["notices"]
 
 

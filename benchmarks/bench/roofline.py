@@ -21,7 +21,7 @@ class Work:
     """The inputs, the outputs and the weights, each once. Of a table, only the rows looked up."""
 
     def least_cycles(self, target: Target) -> float:
-        bandwidth = target.memory[target.home_of("data")].bandwidth
+        bandwidth = target.memory_of("data").bandwidth
         return max(self.macs / peak_macs(target), self.compulsory_bytes / bandwidth)
 
 

@@ -8,6 +8,7 @@ from rivloom.expr import cast, load, var
 from rivloom.expr.dtypes import BF16, F32, I32, from_numpy
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
+from rivloom.graph.fused import Formula, Fused, anchor_result
 from rivloom.graph.interpreter import FOLD_LIMIT, compact, interpret
 from rivloom.graph.ir import TensorType, axes_of
 
@@ -58,10 +59,10 @@ def test_gather_counts_from_the_end_and_checks_its_range():
 
 def test_a_fused_node_runs_operands_anchor_and_epilogue():
     row, column = axes_of((2, 2))
-    plain = ops.Formula((2, 2), load(0, F32, row, column))
-    transposed = ops.Formula((2, 2), load(0, F32, column, row))
-    epilogue = ops.Formula((2, 2), ops.anchor_result(F32) + load(1, F32, column))
-    op = ops.Fused(ops.MatMul(F32), (plain, transposed), epilogue)
+    plain = Formula((2, 2), load(0, F32, row, column))
+    transposed = Formula((2, 2), load(0, F32, column, row))
+    epilogue = Formula((2, 2), anchor_result(F32) + load(1, F32, column))
+    op = Fused(ops.MatMul(F32), (plain, transposed), epilogue)
     result = run(op, np.float32([[1, 2], [3, 4]]), np.float32([100, 200]))
     assert result.tolist() == [[105, 211], [111, 225]]
 

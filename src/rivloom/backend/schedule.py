@@ -76,7 +76,7 @@ def _weights_latency(operations: Sequence[Operation], target: Target) -> int:
     where all memory is slow, `_rank` puts every load first."""
     if target.caches or target.exposed_latency or any(x.instruction.is_vector for x in operations):
         return 0
-    return target.memory[target.home_of("weights")].latency
+    return target.memory_of("weights").latency
 
 
 def _dependences(

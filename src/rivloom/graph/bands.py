@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from rivloom.expr import Expr, load, loads_in, replace_loads
 from rivloom.expr.index import terms_of
 from rivloom.graph import ops
+from rivloom.graph.fused import Formula, Fused, anchor_result, whole_of
 from rivloom.graph.ir import Node, Op, Shape, TensorType, Value, axes_of
-from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.passes.layout import Layouts
 
 
@@ -63,8 +63,8 @@ def in_bands(nodes: Sequence[Node], bands: Sequence[Band], layouts: Layouts) -> 
             stand_ins[node.output] = rewritten[-1].output, band
             layouts[rewritten[-1].output] = layouts[node.output]
         pieces.append(rewritten[-1].output)
-    operands = tuple(ops.whole_of(piece, position) for position, piece in enumerate(pieces))
-    joined = Formula(result.shape, ops.anchor_result(result.dtype))
+    operands = tuple(whole_of(piece, position) for position, piece in enumerate(pieces))
+    joined = Formula(result.shape, anchor_result(result.dtype))
     concat = Fused(ops.Concat(bands[0].axis), operands, joined)
     return [*rewritten, Node(concat, tuple(pieces), (result,), nodes[-1].sources)]
 

@@ -18,6 +18,7 @@ from rivloom.expr.dtypes import U1, from_numpy
 from rivloom.expr.evaluate import evaluate, evaluate_dim
 from rivloom.expr.index import dot, terms_of
 from rivloom.graph import ops
+from rivloom.graph.fused import Decode, Formula, Fused, anchor_result
 from rivloom.graph.ir import Graph, Node, Op, Value, axes_of
 
 Dims = Mapping[Expr, int]
@@ -167,9 +168,9 @@ def _run_primitive(op: Op, inputs: Sequence[Array], dims: Dims) -> Array:
         case ops.MatMul():
             a, b = (x.astype(op.accumulator.numpy, copy=False) for x in inputs)
             return np.asarray(a @ b, op.accumulator.numpy)  # NumPy would widen bf16
-        case ops.Decode():
+        case Decode():
             return tabulate(op.formula, inputs, dims)
-        case ops.Fused():
+        case Fused():
             return _run_fused(op, inputs, dims)
     raise NotImplementedError(op)
 
@@ -210,7 +211,7 @@ def _grid(shape: Sequence[Dim], dims: Dims) -> tuple[tuple[int, ...], dict[Expr,
     return sizes, {**dims, **{axis: grid for axis, grid in mesh if axis.op == "var"}}
 
 
-def tabulate(formula: ops.Formula, sources: Sequence[Array], dims: Dims | None = None) -> Array:
+def tabulate(formula: Formula, sources: Sequence[Array], dims: Dims | None = None) -> Array:
     return _tabulate(formula.shape, formula.element, dims or {}, {}, sources)
 
 
@@ -286,10 +287,10 @@ def _by_elements(op: ops.Conv | ops.MatMul, dot: Dot, inputs: Sequence[Array]) -
     return np.asarray(sum(_run_primitive(plain, each, {}) for each in bits))
 
 
-def _run_fused(op: ops.Fused, inputs: Sequence[Array], dims: Dims) -> Array:
+def _run_fused(op: Fused, inputs: Sequence[Array], dims: Dims) -> Array:
     bound: dict[Expr, Array] = {}
     if op.anchor is not None:
         operands = [tabulate(formula, inputs, dims) for formula in op.operands]
         (type,) = op.anchor.infer(*(formula.type for formula in op.operands))
-        (bound[ops.anchor_result(type.dtype)],) = _run(op.anchor, operands, dims)
+        (bound[anchor_result(type.dtype)],) = _run(op.anchor, operands, dims)
     return _tabulate(op.epilogue.shape, op.epilogue.element, dims, bound, inputs)

@@ -7,15 +7,15 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from rivloom.expr import Dim, DType, Expr, as_dim, const, least, load, product, substitute, var
+from rivloom.expr import Dim, DType, Expr, as_dim, const, least, var
 from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import BOOL, I32, U8
-from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value, axes_of
+from rivloom.graph.ir import Graph, Op, Shape, ShapeError, TensorType, Value
 
 MOST_PARTIAL_TERMS = 256
 
 
-def _require(condition: bool, problem: str, *types: TensorType) -> None:
+def require(condition: bool, problem: str, *types: TensorType) -> None:
     if not condition:
         raise ShapeError(f"{problem}: {' and '.join(map(str, types))}")
 
@@ -41,7 +41,7 @@ class Elementwise(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         result = TensorType(self.expr.dtype, self.shape)
-        _require(all(x.shape == result.shape for x in inputs), "shapes differ", result, *inputs)
+        require(all(x.shape == result.shape for x in inputs), "shapes differ", result, *inputs)
         return (result,)
 
 
@@ -55,7 +55,7 @@ class View(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         (x,) = inputs
-        _require(len(self.index) == x.rank, f"{len(self.index)} subscripts do not fit", x)
+        require(len(self.index) == x.rank, f"{len(self.index)} subscripts do not fit", x)
         return (TensorType(x.dtype, self.shape),)
 
 
@@ -67,8 +67,8 @@ class Pad(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         (x,) = inputs
-        _require(len(self.before) == len(self.after) == x.rank, "the padding does not fit", x)
-        _require(min(self.before + self.after, default=0) >= 0, "negative padding", x)
+        require(len(self.before) == len(self.after) == x.rank, "the padding does not fit", x)
+        require(min(self.before + self.after, default=0) >= 0, "negative padding", x)
         sizes = zip(self.before, x.shape, self.after, strict=True)
         return (TensorType(x.dtype, tuple(a + extent + b for a, extent, b in sizes)),)
 
@@ -80,7 +80,7 @@ class Concat(Op):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         axis, first = self.axis, inputs[0]
         others = {(x.dtype, x.rank, x.shape[:axis], x.shape[axis + 1 :]) for x in inputs}
-        _require(len(others) == 1, f"inputs differ in more than axis {axis}", *inputs)
+        require(len(others) == 1, f"inputs differ in more than axis {axis}", *inputs)
         total = sum(x.shape[axis] for x in inputs)
         return (TensorType(first.dtype, (*first.shape[:axis], total, *first.shape[axis + 1 :])),)
 
@@ -95,7 +95,7 @@ class Gather(Op):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         data, indices = inputs
         fits = indices.dtype.is_signed or indices.dtype is U8
-        _require(fits, "indices must be signed integers or bytes", indices)
+        require(fits, "indices must be signed integers or bytes", indices)
         shape = data.shape[: self.axis] + indices.shape + data.shape[self.axis + 1 :]
         return (TensorType(data.dtype, shape),)
 
@@ -109,10 +109,10 @@ class Scatter(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         data, indices, updates = inputs
-        _require(indices.dtype.is_signed, "indices must be signed integers", indices)
+        require(indices.dtype.is_signed, "indices must be signed integers", indices)
         fits = data.rank > 0 and indices.rank == 1 and updates.dtype is data.dtype
         fits = fits and updates.shape == indices.shape + data.shape[1:]
-        _require(fits, "the updates do not fit the data and the indices", *inputs)
+        require(fits, "the updates do not fit the data and the indices", *inputs)
         return (data,)
 
 
@@ -124,7 +124,7 @@ class Scan(Op):
     axis: int
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        _require(0 <= self.axis < inputs[0].rank, f"no axis {self.axis}", *inputs)
+        require(0 <= self.axis < inputs[0].rank, f"no axis {self.axis}", *inputs)
         return inputs
 
 
@@ -137,7 +137,7 @@ class Sort(Op):
     descending: bool = False
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        _require(0 <= self.axis < inputs[0].rank, f"no axis {self.axis}", *inputs)
+        require(0 <= self.axis < inputs[0].rank, f"no axis {self.axis}", *inputs)
         return (TensorType(I32, inputs[0].shape),)
 
 
@@ -152,7 +152,7 @@ class Measure(Op):
     dim: Expr
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        _require(inputs == (TensorType(I32, ()),), "the count is not one i32", *inputs)
+        require(inputs == (TensorType(I32, ()),), "the count is not one i32", *inputs)
         return inputs
 
     @property
@@ -169,7 +169,7 @@ class Reduce(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         (x,) = inputs
-        _require(all(0 <= axis < x.rank for axis in self.axes), f"no axes {self.axes}", x)
+        require(all(0 <= axis < x.rank for axis in self.axes), f"no axes {self.axes}", x)
         shape = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape))
         return (TensorType(x.dtype, shape),)
 
@@ -205,12 +205,12 @@ class Window:
 
 
 def _slide(windows: Sequence[Window], x: TensorType) -> Shape:
-    _require(x.rank == len(windows) + 2, f"expected {len(windows) + 2} axes", x)
+    require(x.rank == len(windows) + 2, f"expected {len(windows) + 2} axes", x)
     for window in windows:
         positive = min(window.size, window.stride, window.dilation) > 0
-        _require(positive and min(window.before, window.after) >= 0, f"bad window {window}", x)
+        require(positive and min(window.before, window.after) >= 0, f"bad window {window}", x)
     shape = tuple(w.outputs(extent) for w, extent in zip(windows, x.shape[2:], strict=True))
-    _require(all(least(extent) > 0 for extent in shape), "the window is larger than the input", x)
+    require(all(least(extent) > 0 for extent in shape), "the window is larger than the input", x)
     return shape
 
 
@@ -257,11 +257,11 @@ class Conv(Product):
         x, weights = inputs
         spatial = _slide(self.windows, x)
         taps = tuple(window.size for window in self.windows)
-        _require(weights.shape[2:] == taps, f"the weights are not {taps} wide", weights)
+        require(weights.shape[2:] == taps, f"the weights are not {taps} wide", weights)
         filters, depth = weights.shape[:2]
         fits = self.groups > 0 and as_dim(depth * self.groups) == x.shape[1]
         fits = fits and as_dim(filters % self.groups) == 0
-        _require(fits, f"channels do not fit the weights in {self.groups} group(s)", x, weights)
+        require(fits, f"channels do not fit the weights in {self.groups} group(s)", x, weights)
         return (TensorType(self.accumulator, (x.shape[0], filters, *spatial)),)
 
 
@@ -274,7 +274,7 @@ class MatMul(Product):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         a, b = inputs
         fits = a.rank == b.rank >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
-        _require(fits, "the matrices cannot be multiplied", a, b)
+        require(fits, "the matrices cannot be multiplied", a, b)
         return (TensorType(self.accumulator, (*a.shape[:-1], b.shape[-1])),)
 
 
@@ -300,7 +300,7 @@ class Composite(Op):
         object.__setattr__(self, "structure", (_types(body.inputs), *steps, *results))
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        _require(inputs == _types(self.body.inputs), f"wrong inputs for {self.name}", *inputs)
+        require(inputs == _types(self.body.inputs), f"wrong inputs for {self.name}", *inputs)
         return _types(self.body.outputs)
 
 
@@ -313,11 +313,11 @@ class If(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         condition, *passed = inputs
-        _require(condition == TensorType(BOOL, ()), "the condition is not one boolean", condition)
+        require(condition == TensorType(BOOL, ()), "the condition is not one boolean", condition)
         for body in self.bodies:
-            _require(tuple(passed) == _types(body.inputs), "wrong inputs for a branch", *passed)
+            require(tuple(passed) == _types(body.inputs), "wrong inputs for a branch", *passed)
         results, others = _types(self.then.outputs), _types(self.otherwise.outputs)
-        _require(results == others, "the branches give different types", *results, *others)
+        require(results == others, "the branches give different types", *results, *others)
         return results
 
     @property
@@ -340,9 +340,9 @@ class Loop(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         carried = _types(self.body.outputs)
-        _require(inputs[0] == TensorType(BOOL, ()), "the condition is not one boolean", inputs[0])
-        _require(inputs == _types(self.body.inputs), "wrong inputs for the body", *inputs)
-        _require(inputs[: len(carried)] == carried, "a carried value changes type", *carried)
+        require(inputs[0] == TensorType(BOOL, ()), "the condition is not one boolean", inputs[0])
+        require(inputs == _types(self.body.inputs), "wrong inputs for the body", *inputs)
+        require(inputs[: len(carried)] == carried, "a carried value changes type", *carried)
         return carried
 
     @property
@@ -351,83 +351,3 @@ class Loop(Op):
 
     def with_bodies(self, *bodies: Graph) -> Op:
         return replace(self, body=bodies[0])
-
-
-@dataclass(frozen=True)
-class Formula:
-    """A tensor given by an expression for its element at `axes_of(shape)`. The expression's
-    loads read the inputs of the node that holds it, by position."""
-
-    shape: Shape
-    element: Expr
-
-    def __repr__(self) -> str:
-        return f"{{{self.type}: {self.element}}}"
-
-    @property
-    def type(self) -> TensorType:
-        return TensorType(self.element.dtype, self.shape)
-
-    def at(self, index: Sequence[Dim]) -> Expr:
-        return substitute(self.element, dict(zip(axes_of(self.shape), index, strict=True)))
-
-
-def whole_of(value: Value, position: int = 0) -> Formula:
-    """The formula that reads a node's input at that position, element for element."""
-    return Formula(value.shape, load(position, value.dtype, *axes_of(value.shape)))
-
-
-@dataclass(frozen=True)
-class Decode(Op):
-    """Weights, computed from their codes and scales."""
-
-    formula: Formula
-
-    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        return (self.formula.type,)
-
-    @property
-    def folds(self) -> bool:
-        """Folding would store them at their full width."""
-        return False
-
-
-def anchor_result(dtype: DType) -> Expr:
-    """The anchor's element in the epilogue of a `Fused` node."""
-    return var("result", dtype)
-
-
-@dataclass(frozen=True)
-class Fused(Op):
-    """One primitive, the anchor, with the views and elementwise work around it: one kernel.
-
-    Without an anchor, the epilogue is all there is.
-    """
-
-    anchor: Op | None
-    operands: tuple[Formula, ...]
-    epilogue: Formula
-
-    @property
-    def defines(self) -> Expr | None:
-        return None if self.anchor is None else self.anchor.defines
-
-    @property
-    def macs(self) -> Dim:
-        """Multiply-accumulates by the direct algorithm, those with a window's padding included."""
-        if isinstance(anchor := self.anchor, Conv | MatMul):
-            left, right = self.operands
-            depth, *taps = right.shape[1:] if isinstance(anchor, Conv) else left.shape[-1:]
-            in_a_word = anchor.dot.depth if anchor.dot and anchor.dot.left.bits == 1 else 1
-            return product((*self.epilogue.shape, *taps, depth * in_a_word - anchor.filler))
-        if isinstance(self.anchor, Composite):
-            stages = (node.op for node in self.anchor.body.nodes)
-            return as_dim(sum(stage.macs for stage in stages if isinstance(stage, Fused)))
-        return 0
-
-    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        if self.anchor is not None:
-            (result,) = self.anchor.infer(*(operand.type for operand in self.operands))
-            same = result.shape == self.epilogue.type.shape
-            _require(same, "the epilogue has another shape", result, self.epilogue.type)
-        return (self.epilogue.type,)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rivloom.expr import Dim, as_dim, loads_in
 from rivloom.expr.index import dot
 from rivloom.graph import ops
+from rivloom.graph.fused import Formula, Fused, whole_of
 from rivloom.graph.ir import Graph, Node, Value, axes_of
 from rivloom.graph.passes.layout import Layouts
 
@@ -25,7 +26,7 @@ def parts_of(graph: Graph, layouts: Layouts) -> dict[Value, Part]:
         base = scattered_into(node, graph, layouts)
         if base is not None and base in graph.producers and not graph.producers[base].op.bodies:
             parts[base] = parts.get(node.output, Part(node.output, 0))
-        if not (isinstance(node.op, ops.Fused) and isinstance(node.op.anchor, ops.Concat)):
+        if not (isinstance(node.op, Fused) and isinstance(node.op.anchor, ops.Concat)):
             continue
         outer, axis = parts.get(node.output, Part(node.output, 0)), node.op.anchor.axis
         reads = [found.value for operand in node.op.operands for found in loads_in(operand.element)]
@@ -48,7 +49,7 @@ def final_reshapes(graph: Graph, layouts: Layouts) -> list[Node]:
     """The copies that give an output of a fused graph, and leave every element in its place."""
 
     def moves_nothing(node: Node) -> bool:
-        if not isinstance(node.op, ops.Fused) or node.op.anchor or len(node.inputs) != 1:
+        if not isinstance(node.op, Fused) or node.op.anchor or len(node.inputs) != 1:
             return False
         (source,), element, result = node.inputs, node.op.epilogue.element, node.output
         producer = graph.producers.get(source)
@@ -65,7 +66,7 @@ def final_reshapes(graph: Graph, layouts: Layouts) -> list[Node]:
 
 def scattered_into(node: Node, graph: Graph, layouts: Layouts) -> Value | None:
     """The input that a scatter may update in place, since nothing else reads it."""
-    if not (isinstance(node.op, ops.Fused) and isinstance(node.op.anchor, ops.Scatter)):
+    if not (isinstance(node.op, Fused) and isinstance(node.op.anchor, ops.Scatter)):
         return None
     data, *others = node.op.operands
     base = _read_whole(data, node)
@@ -77,7 +78,7 @@ def scattered_into(node: Node, graph: Graph, layouts: Layouts) -> Value | None:
 
 def appended_to(node: Node) -> Value | None:
     """The input that a concatenation starts with, as it is."""
-    if not (isinstance(node.op, ops.Fused) and isinstance(node.op.anchor, ops.Concat)):
+    if not (isinstance(node.op, Fused) and isinstance(node.op.anchor, ops.Concat)):
         return None
     first, *others = node.op.operands
     base = _read_whole(first, node)
@@ -85,10 +86,10 @@ def appended_to(node: Node) -> Value | None:
     return None if base in elsewhere else base
 
 
-def _read_whole(operand: ops.Formula, node: Node) -> Value | None:
+def _read_whole(operand: Formula, node: Node) -> Value | None:
     """The input that the operand is, element for element."""
     if operand.element.op != "load":
         return None
     value = node.inputs[operand.element.value]
-    whole = ops.whole_of(value, operand.element.value).element
+    whole = whole_of(value, operand.element.value).element
     return value if operand.element is whole and operand.type == value.type else None

@@ -8,6 +8,7 @@ from dataclasses import fields
 from itertools import count
 
 from rivloom.graph import ops
+from rivloom.graph.fused import Fused
 from rivloom.graph.ir import Graph, Node, Op, Value
 
 _SHOWN_IF_SET = ("dot", "partial_sums", "in_rows", "filler")
@@ -59,12 +60,12 @@ class _Printer:
     def node(self, node: Node, inputs: Sequence[str]) -> Iterator[str]:
         outputs = ", ".join(map(self.define, node.outputs))
         comment = f"  # {json.dumps(node.sources)[1:-1]}" if node.sources else ""
-        head = "fused" if isinstance(node.op, ops.Fused) else _format_op(node.op)
+        head = "fused" if isinstance(node.op, Fused) else _format_op(node.op)
         yield f"{outputs} = {head}({', '.join(inputs)}){comment}"
         yield from (f"    {line}" for line in self.details(node.op))
 
     def details(self, op: Op) -> Iterator[str]:
-        if isinstance(op, ops.Fused):
+        if isinstance(op, Fused):
             if op.anchor is not None:
                 yield f"result = {_format_op(op.anchor)}({', '.join(map(repr, op.operands))})"
             if isinstance(op.anchor, ops.Composite):

@@ -29,8 +29,8 @@ from rivloom.expr import (
 from rivloom.expr.dtypes import F32
 from rivloom.graph import ops
 from rivloom.graph.builder import softmax_of
+from rivloom.graph.fused import Formula, Fused, anchor_result
 from rivloom.graph.ir import Node, Value, axes_of
-from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.views import unflatten
 from rivloom.kernels.caches import balanced, spread_pitch
 from rivloom.kernels.choices import Menu
@@ -155,5 +155,5 @@ def _by_reciprocal(part: Expr) -> Expr | None:
         return None
     dividend, divisor = part.args[0], part.args[1].value
     has_scores = any(isinstance(found.value, Buffer) for found in loads_in(dividend))
-    is_rounded = has_scores or ops.anchor_result(F32) in dividend.variables
+    is_rounded = has_scores or anchor_result(F32) in dividend.variables
     return dividend * (1 / divisor) if is_rounded and 2.0**-64 < abs(divisor) < 2.0**64 else None

@@ -24,7 +24,7 @@ def bandwidth_from(target: Target, source: Memory) -> float:
 
 def sources_of_caches(target: Target) -> list[Memory]:
     """Where each cache is filled from."""
-    return [*target.caches[1:], target.memory[target.home_of("data")]]
+    return [*target.caches[1:], target.memory_of("data")]
 
 
 def transfer_cycles(target: Target, traffic: Sequence[float]) -> tuple[float, float]:

@@ -27,7 +27,8 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import F32, I32
 from rivloom.expr.index import dot
-from rivloom.graph.ops import anchor_result, identity_of
+from rivloom.graph.fused import anchor_result
+from rivloom.graph.ops import identity_of
 from rivloom.graph.views import strides_of
 from rivloom.kernels.channelwise_schedule import (
     ChannelwiseSchedule,

@@ -30,6 +30,7 @@ from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import INDEX, integer
 from rivloom.expr.index import dot
 from rivloom.graph import ops
+from rivloom.graph.fused import Formula
 from rivloom.graph.ir import axes_of
 from rivloom.graph.views import unflatten
 from rivloom.kernels.axes import Axis, new_axis
@@ -207,7 +208,7 @@ def _from_windows(builder: KernelBuilder, anchor: ops.Conv | ops.Pool) -> Contra
 def _has_channels_apart(builder: KernelBuilder) -> bool:
     """Whether a convolution's input and result both have neighbouring positions side by side."""
 
-    def step(formula: ops.Formula) -> Dim | None:
+    def step(formula: Formula) -> Dim | None:
         linear = linear_in(loads_in(formula.element)[0].args[0], axes_of(formula.shape)[-1])
         return linear and as_dim(linear[0])
 

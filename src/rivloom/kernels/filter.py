@@ -29,7 +29,8 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import F32
 from rivloom.graph.filters import is_filter
-from rivloom.graph.ops import Conv, Formula, Window, anchor_result
+from rivloom.graph.fused import Formula, anchor_result
+from rivloom.graph.ops import Conv, Window
 from rivloom.kernels.axes import Nest, new_axis
 from rivloom.kernels.filter_schedule import Sweep, choose_block, choose_tile
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from rivloom.expr import LANE, Expr, fma, greatest, substitute, var, vector_var
 from rivloom.expr.dtypes import F32
+from rivloom.graph.fused import Formula, anchor_result
 from rivloom.graph.ir import axes_of
-from rivloom.graph.ops import Formula, Window, anchor_result
+from rivloom.graph.ops import Window
 from rivloom.kernels.kernel import KernelBuilder
 from rivloom.kernels.pressure import VECTOR_REGISTERS, registers_needed, widest_bits
 from rivloom.loops.ir import Buffer

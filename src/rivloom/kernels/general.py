@@ -17,8 +17,8 @@ from rivloom.expr import (
     minimum,
 )
 from rivloom.graph import ops
+from rivloom.graph.fused import Formula
 from rivloom.graph.ir import Shape, axes_of
-from rivloom.graph.ops import Formula
 from rivloom.kernels.axes import Axis, Nest, axes_over, new_axis
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.nest import emit_box, emit_nest

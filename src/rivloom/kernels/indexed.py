@@ -23,8 +23,8 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import I8, I32, INDEX, U8
 from rivloom.graph import ops
+from rivloom.graph.fused import Formula
 from rivloom.graph.ir import axes_of
-from rivloom.graph.ops import Formula
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
 from rivloom.kernels.nest import emit_box
 from rivloom.loops import ir

@@ -31,8 +31,8 @@ from rivloom.expr.dtypes import INDEX
 from rivloom.expr.evaluate import evaluate
 from rivloom.expr.fields import expand_fields
 from rivloom.expr.index import dot, factors_of, terms_of
+from rivloom.graph.fused import Formula, Fused
 from rivloom.graph.ir import Shape, TensorType, axes_of
-from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.views import strides_of
 from rivloom.kernels.axes import Axis
 from rivloom.kernels.choices import Chooser, Menu, Schedule
@@ -228,7 +228,7 @@ class KernelBuilder(LoopBuilder):
         target = self.target
         if self.problem.allowance is Allowance.NONE:
             return 0
-        home = target.memory[target.home_of("data")]
+        home = target.memory_of("data")
         return min([home.size // _PARTS_OF_THE_MEMORY, *(c.size for c in target.caches[-1:])])
 
     def decide(self, menu: Menu[Schedule]) -> Schedule:

@@ -71,7 +71,7 @@ class Lanes:
         target, timing = self.builder.target, self.timing(self.element)
         if target.caches:
             return timing
-        memory = target.memory[target.home_of(content)]
+        memory = target.memory_of(content)
         transfer = self.count * self.dtype.bits / 8 / memory.bandwidth
         latency = max(timing.latency, ceil(memory.latency + transfer - 1))
         return replace(timing, latency=latency, occupancy=max(timing.occupancy, transfer))

@@ -10,7 +10,7 @@ import numpy as np
 
 from rivloom.backend import abi
 from rivloom.expr import Expr
-from rivloom.graph import ops
+from rivloom.graph.fused import Fused
 from rivloom.graph.interpreter import compact
 from rivloom.graph.ir import Node, Op
 from rivloom.kernels.choices import Choices
@@ -78,7 +78,7 @@ def weights_mark(node: Node, kind: type[Op]) -> Hashable:
     """A cheap sign that two nodes have the same weights, transposed or not. None unless the node
     is of that kind, and has any."""
     constants = [value.data for value in node.inputs if value.data is not None]
-    if not (constants and isinstance(node.op, ops.Fused) and isinstance(node.op.anchor, kind)):
+    if not (constants and isinstance(node.op, Fused) and isinstance(node.op.anchor, kind)):
         return None
     data = max((compact(each) for each in constants), key=lambda each: each.size).squeeze()
     data = data.transpose(np.argsort([-abs(stride) for stride in data.strides], kind="stable"))

@@ -25,6 +25,7 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import I32, INDEX
 from rivloom.graph import ops
+from rivloom.graph.fused import Fused, whole_of
 from rivloom.graph.interpreter import compact
 from rivloom.graph.ir import Carry, Graph, Model, Node, Value
 from rivloom.graph.parts import Part, appended_to, final_reshapes, parts_of, scattered_into
@@ -129,7 +130,7 @@ def lower_model(
         return _Lowering(model, layouts, selector, allowance, guide, library, advance).lower()
 
 
-def _outline(op: ops.Fused) -> Hashable:
+def _outline(op: Fused) -> Hashable:
     """What two quantized layers have in common if they may differ only in their constants."""
     dtype = op.epilogue.element.dtype
     is_quantized = op.anchor is not None and dtype.is_integer and dtype.bits <= 16
@@ -160,9 +161,9 @@ class _Lowering:
         self._buffers: dict[Value, ir.Buffer] = {}
         self._places: dict[ir.Buffer, ir.Place] = {}
         self._steps: list[Step] = []
-        self._variants: dict[Hashable, set[ops.Fused]] = defaultdict(set)
+        self._variants: dict[Hashable, set[Fused]] = defaultdict(set)
         for node in model.graph.walk():
-            if isinstance(node.op, ops.Fused):
+            if isinstance(node.op, Fused):
                 self._variants[_outline(node.op)].add(node.op)
         self._tables = {weights_mark(node, ops.Gather) for node in model.graph.walk()} - {None}
 
@@ -277,7 +278,7 @@ class _Lowering:
         before, after = graph.inputs[carry.input], graph.outputs[carry.output]
         stand_in = Value("", after.type)
         self._slots[stand_in], self._buffers[stand_in] = self._slots[before], self._buffers[before]
-        self._fused(Node(ops.Fused(None, (), ops.whole_of(after)), (after,), (stand_in,)))
+        self._fused(Node(Fused(None, (), whole_of(after)), (after,), (stand_in,)))
 
     def _graph(self, graph: Graph) -> None:
         self._parts |= parts_of(graph, self._layouts)
@@ -335,10 +336,10 @@ class _Lowering:
         for source, output in zip(sources, node.outputs, strict=False):
             if source.data is None and self._buffer_of(source) is self._buffer_of(output):
                 continue
-            whole = ops.whole_of(source)
+            whole = whole_of(source)
             stand_in = Value("", output.type)
             self._alias([stand_in], [output])
-            self._fused(Node(ops.Fused(None, (), whole), (source,), (stand_in,), node.sources))
+            self._fused(Node(Fused(None, (), whole), (source,), (stand_in,), node.sources))
 
     def _tensor(self, value: Value, node: Node) -> Tensor:
         if value.data is None:
@@ -355,7 +356,7 @@ class _Lowering:
         )
 
     def _fused(self, node: Node) -> None:
-        assert isinstance(node.op, ops.Fused)
+        assert isinstance(node.op, Fused)
         if greatest(node.output.type.size) == 0:
             return
         inputs = tuple(self._tensor(value, node) for value in node.inputs)

@@ -24,8 +24,9 @@ from rivloom.expr import (
     substitute,
 )
 from rivloom.expr.index import dot
+from rivloom.graph.fused import Formula, anchor_result
 from rivloom.graph.ir import axes_of
-from rivloom.graph.ops import Formula, anchor_result, identity_of
+from rivloom.graph.ops import identity_of
 from rivloom.graph.views import strides_of
 from rivloom.kernels.axes import Axis, Nest, axes_over, normalized
 from rivloom.kernels.kernel import KernelBuilder, unit_axes_present

@@ -25,7 +25,7 @@ from rivloom.expr import (
     walk,
 )
 from rivloom.expr.dtypes import INDEX
-from rivloom.graph.ops import anchor_result
+from rivloom.graph.fused import anchor_result
 from rivloom.kernels.axes import Axis, Nest
 from rivloom.kernels.choices import Menu
 from rivloom.kernels.estimate import Estimate, Tiling

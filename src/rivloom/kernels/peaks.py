@@ -11,6 +11,7 @@ from rivloom.expr import DType, Expr, cast, fma, var, vector_var
 from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import F32, I16, I32, U8, integer
 from rivloom.graph import ops
+from rivloom.graph.fused import Fused
 from rivloom.targets.peak import array_macs, peak_macs
 
 _GROUP_SIZES = 1, 2, 4, 8
@@ -18,7 +19,7 @@ _Way = tuple[Expr, int, int]
 """A step of a sum, its lanes or 0 for scalars, and how many products it adds."""
 
 
-def peak_of_layer(op: ops.Fused, engine: str, selector: Selector) -> float | None:
+def peak_of_layer(op: Fused, engine: str, selector: Selector) -> float | None:
     """None if it has no products, or the target no instruction that multiplies their type."""
     if op.macs == 0:
         return None

@@ -11,7 +11,8 @@ from math import ceil
 
 from rivloom.backend.selector import Selector
 from rivloom.expr import Dim, Expr, as_dim, binary, fma, greatest, linear_in, minimum, substitute
-from rivloom.graph.ops import Conv, Pool, Window, anchor_result, identity_of
+from rivloom.graph.fused import anchor_result
+from rivloom.graph.ops import Conv, Pool, Window, identity_of
 from rivloom.graph.passes.layout import MOST_PLANAR_TAPS
 from rivloom.kernels.axes import Axis, Nest, new_axis
 from rivloom.kernels.caches import balanced

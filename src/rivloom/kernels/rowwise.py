@@ -12,6 +12,7 @@ from rivloom.backend.selector import Selector
 from rivloom.expr import Dim, DType, Expr, greatest, substitute, transform, walk
 from rivloom.expr.math import FUNCTIONS
 from rivloom.graph import ops
+from rivloom.graph.fused import anchor_result
 from rivloom.graph.ir import Node, axes_of
 from rivloom.kernels.axes import Axis, Nest, new_axis
 from rivloom.kernels.kernel import KernelBuilder, Problem, Solution
@@ -60,7 +61,7 @@ def emit_rowwise(builder: KernelBuilder) -> str | None:
                 element, is_free = place, False
             elements[node.output] = element
         (result,), epilogue = body.outputs, builder.in_memory(problem.op.epilogue).at(index)
-        value = substitute(epilogue, {ops.anchor_result(result.dtype): elements[result]})
+        value = substitute(epilogue, {anchor_result(result.dtype): elements[result]})
         return emit_nest(builder, Nest((column,), out, value), tunable=True)
 
 
@@ -83,7 +84,7 @@ def _element(
     op = node.op
     if isinstance(op, ops.Reduce):
         total = builder.mutable("total", node.output.dtype)
-        result = ops.anchor_result(total.dtype)
+        result = anchor_result(total.dtype)
         emit_nest(builder, Nest((), total, result, (column,), op.combine, inputs[0]), tunable=True)
         return builder.let("reduced", total)  # named, what follows from it can leave the loops
     if not isinstance(op, ops.Elementwise):

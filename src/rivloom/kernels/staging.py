@@ -47,7 +47,7 @@ def staged(kernel: Kernel, problem: Problem, selector: Selector) -> Kernel:
     has_queue = target.engine is not None and target.interface.has_signals
     if not (has_queue or target.instruction_set.elen):
         return kernel
-    data, weights = (target.memory[target.home_of(each)] for each in ("data", "weights"))
+    data, weights = (target.memory_of(each) for each in ("data", "weights"))
     near = target.addressable.get(SCRATCHPAD, data)
 
     def is_far(parameter: Parameter) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rivloom.compiled import Argument, Call, Layer, Location
-from rivloom.graph import ops
+from rivloom.graph.fused import Fused
 from rivloom.graph.ir import Node
 from rivloom.graph.printer import format_node
 from rivloom.kernels.kernel import Problem, Solution, Tensor
@@ -34,7 +34,7 @@ class Step:
 
     def layer(self, module: ir.Module) -> Layer:
         """The step as reports see it, once its buffers have places."""
-        assert isinstance(self.node.op, ops.Fused)
+        assert isinstance(self.node.op, Fused)
         place = module.places[self.result]
         value, port = self.node.output, place.port if place.space is ir.Space.OUTPUT else None
         offset = module.offset_of(self.result) + self.tensor.offset * value.dtype.bits // 8

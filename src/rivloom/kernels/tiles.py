@@ -25,7 +25,7 @@ from rivloom.expr import (
 from rivloom.expr.build import replace_loads
 from rivloom.expr.dtypes import BF16, BOOL, F16, I8, I16, I32, U8
 from rivloom.expr.formats import code_type
-from rivloom.graph.ops import anchor_result
+from rivloom.graph.fused import anchor_result
 from rivloom.graph.passes.place_widenings import is_widening
 from rivloom.kernels.arithmetic import Arithmetic
 from rivloom.kernels.contraction import Contraction, Point

@@ -36,8 +36,8 @@ from rivloom.expr import (
 )
 from rivloom.expr.dtypes import F32
 from rivloom.graph import ops
+from rivloom.graph.fused import Formula, Fused, anchor_result
 from rivloom.graph.ir import TensorType, axes_of
-from rivloom.graph.ops import Formula, Fused, anchor_result
 from rivloom.kernels.caches import spread_pitch
 from rivloom.kernels.contraction import Contraction, contraction_of, substituted
 from rivloom.kernels.gemm import emit_gemm

@@ -108,7 +108,7 @@ def _bytes(schedule: WinogradSchedule, depth: int, columns: int) -> tuple[int, i
 
 
 def _fits(schedule: WinogradSchedule, depth: int, columns: int, target: Target) -> bool:
-    homes = target.memory[target.home_of("weights")], target.memory[target.home_of("data")]
+    homes = target.memory_of("weights"), target.memory_of("data")
     needs = zip(_bytes(schedule, depth, columns), homes, strict=True)
     return all(size <= home.size * _MOST_OF_THE_MEMORY for size, home in needs)
 
@@ -155,7 +155,7 @@ def _cycles_per_byte(working_set: int, target: Target) -> float:
     """What the first two caches hold comes in time."""
     if working_set <= target.caches[:2][-1].size:
         return 0
-    home = target.memory[target.home_of("weights")]
+    home = target.memory_of("weights")
     source = next((cache for cache in target.caches if working_set <= cache.size), home)
     return 1 / bandwidth_from(target, source)
 

@@ -24,9 +24,9 @@ from rivloom.expr import (
 from rivloom.expr.dtypes import F4E2M1, F8E8M0, F32, I8, I32, U1
 from rivloom.graph import ops
 from rivloom.graph.builder import constant
+from rivloom.graph.fused import Formula
 from rivloom.graph.interpreter import compact, tabulate
 from rivloom.graph.ir import Graph, Node, TensorType, Value, axes_of
-from rivloom.graph.ops import Formula
 from rivloom.quant.ops import Dequantize
 
 

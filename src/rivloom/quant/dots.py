@@ -14,6 +14,7 @@ from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import I32
 from rivloom.graph import ops
 from rivloom.graph.builder import GraphBuilder, constant
+from rivloom.graph.fused import Decode
 from rivloom.graph.interpreter import tabulate
 from rivloom.graph.ir import Graph, Node, Value
 from rivloom.graph.passes.place_widenings import is_widening
@@ -92,7 +93,7 @@ class _Rewriter(Rebuilder):
     def _suits(self, op: ops.Conv | ops.MatMul, weights: Value, dot: Dot) -> bool:
         """Neither groups nor packed weights can be filled up."""
         producer = self.graph.producers.get(weights)
-        if weights.data is None and not (producer and isinstance(producer.op, ops.Decode)):
+        if weights.data is None and not (producer and isinstance(producer.op, Decode)):
             return False
         if not all(isinstance(size, int) and size for size in weights.shape):
             return False
@@ -103,5 +104,5 @@ class _Rewriter(Rebuilder):
         if weights.data is not None:
             return weights.data
         node = self.graph.producers[weights]
-        assert isinstance(node.op, ops.Decode)
+        assert isinstance(node.op, Decode)
         return tabulate(node.op.formula, [x.data for x in node.inputs if x.data is not None])

@@ -19,9 +19,9 @@ from rivloom.expr.fields import decode_field, field, field_of, pack_fields
 from rivloom.expr.formats import code_type
 from rivloom.graph import ops, views
 from rivloom.graph.builder import GraphBuilder, constant
+from rivloom.graph.fused import Decode, Formula
 from rivloom.graph.interpreter import apply_view
 from rivloom.graph.ir import Graph, Node, Value, axes_of
-from rivloom.graph.ops import Formula
 from rivloom.graph.rewrite import Rebuilder
 from rivloom.quant.coded import Coded, Codings, is_coded_weight
 from rivloom.quant.machine import Machine
@@ -66,7 +66,7 @@ def packed_operand(builder: GraphBuilder, coded: Coded, op: ops.Conv | ops.MatMu
 
 def _decode(builder: GraphBuilder, coded: Coded) -> Value:
     formula, inputs = coded.numbered()
-    return builder.apply(ops.Decode(formula), *inputs)
+    return builder.apply(Decode(formula), *inputs)
 
 
 def _in_fields(coded: Coded) -> Coded:

@@ -237,7 +237,7 @@ class Target(Table):
     @cached_property
     def exposed_latency(self) -> int:
         """Of the data's memory, if it is long and no cache hides it. Otherwise 0."""
-        latency = self.memory[self.home_of("data")].latency
+        latency = self.memory_of("data").latency
         return latency if latency >= _LONG_LATENCY and not self.caches else 0
 
     @property
@@ -258,6 +258,9 @@ class Target(Table):
     def home_of(self, content: Content) -> str:
         """The name of the memory that holds the code, the weights or the data."""
         return next(name for name, memory in self.memory.items() if content in (memory.holds or ()))
+
+    def memory_of(self, content: Content) -> Memory:
+        return self.memory[self.home_of(content)]
 
     def memory_at(self, address: int) -> str | None:
         return next((name for name, span in self.address_map.items() if address in span), None)

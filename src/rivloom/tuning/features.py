@@ -35,7 +35,7 @@ class Features:
         self._space, self._known = space, dict[Point, Array]()
         self.reference = max(space.estimate(space.default).cycles, 1)
         caches = [cache.size for cache in target.caches] or [1]
-        home = target.memory[target.home_of("weights")]
+        home = target.memory_of("weights")
         self._machine = [log(n) for n in (target.vlen or 1, caches[0], caches[-1], home.bandwidth)]
 
     def of(self, points: Sequence[Point]) -> Array:

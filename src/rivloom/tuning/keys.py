@@ -34,6 +34,10 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
+def _is_default(value: object, default: object) -> bool:
+    return value is default or (type(value) is type(default) and value == default)
+
+
 class _Digests:
     def __init__(self) -> None:
         self._of_expressions: dict[Expr, str] = {}
@@ -55,8 +59,10 @@ class _Digests:
             case frozenset():
                 return self.of(sorted(thing))
         if is_dataclass(thing) and not isinstance(thing, DType):
-            values = [getattr(thing, each.name) for each in fields(thing) if each.compare]
-            return self.of([type(thing).__name__, *values])
+            # A field at its default is left out, so that a new one does not orphan older records.
+            values = ((each, getattr(thing, each.name)) for each in fields(thing) if each.compare)
+            given = [(each.name, x) for each, x in values if not _is_default(x, each.default)]
+            return self.of([type(thing).__name__, *given])
         return repr(thing)
 
     def _of_expression(self, expr: Expr) -> str:

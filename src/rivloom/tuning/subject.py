@@ -18,7 +18,7 @@ from rivloom.backend.selector import Selector
 from rivloom.errors import CheckError
 from rivloom.expr import Array, DType, Expr, greatest, walk
 from rivloom.expr.evaluate import evaluate_dim
-from rivloom.graph import ops
+from rivloom.graph.fused import Fused, whole_of
 from rivloom.graph.interpreter import compact, interpret
 from rivloom.graph.ir import Graph, Model, Node, TensorType, Value
 from rivloom.kernels.choices import Choices, Chooser
@@ -90,7 +90,7 @@ class Bench:
             logical.append(self._view(self._arrays[port.name], tensor))
             inputs.append(Value("", port.type) if copies_inputs else port)
             if copies_inputs:
-                nodes.append(Node(ops.Fused(None, (), ops.whole_of(port)), (port,), (inputs[-1],)))
+                nodes.append(Node(Fused(None, (), whole_of(port)), (port,), (inputs[-1],)))
         self._node = Node(problem.op, tuple(inputs), (_flat("output", problem.output),))
         graph = Graph(tuple(ports), (*nodes, self._node), self._node.outputs)
         self._prepared = as_prepared(Model(graph, ("output",), subject.dims), selector)

@@ -35,8 +35,8 @@ from rivloom.expr.index import dot, product
 from rivloom.expr.math import FUNCTIONS
 from rivloom.graph import ops
 from rivloom.graph.filters import is_filter
+from rivloom.graph.fused import Decode, Formula, Fused, anchor_result, whole_of
 from rivloom.graph.ir import Graph, Node, Op, Shape, Value, axes_of
-from rivloom.graph.ops import Formula, Fused, whole_of
 from rivloom.graph.parts import final_reshapes
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.passes.layout import Layouts, reads_any_order, wants_channels_last
@@ -101,7 +101,7 @@ def _absorb_views(graph: Graph, layouts: Layouts) -> Graph:
         if node.op.bodies:
             nodes.append(node)
             continue
-        if isinstance(node.op, ops.Decode):
+        if isinstance(node.op, Decode):
             nodes.append(replace(node, op=Fused(None, (), node.op.formula)))
             continue
         inputs: dict[Value, int] = {}
@@ -115,7 +115,7 @@ def _absorb_views(graph: Graph, layouts: Layouts) -> Graph:
             if view and _can_read_through(node, position, view, layouts, node.output in in_rows):
                 formula, read = _epilogue(view), view.inputs
                 absorbed.append(view)
-            elif is_weight and decode and isinstance(decode.op, ops.Decode):
+            elif is_weight and decode and isinstance(decode.op, Decode):
                 formula, read = decode.op.formula, decode.inputs
             numbers = [inputs.setdefault(each, len(inputs)) for each in read]
             operands.append(_renumbered(formula, numbers))
@@ -192,7 +192,7 @@ def _as_fused(node: Node, operands: Sequence[Formula]) -> Fused:
     if isinstance(op, ops.Elementwise):
         elements = {ops.argument(n, x.element.dtype): x.element for n, x in enumerate(operands)}
         return Fused(None, (), Formula(shape, substitute(op.expr, elements)))
-    return Fused(op, tuple(operands), Formula(shape, ops.anchor_result(node.output.dtype)))
+    return Fused(op, tuple(operands), Formula(shape, anchor_result(node.output.dtype)))
 
 
 def _merge_into_readers(graph: Graph, layouts: Layouts, keeps_bytes: bool) -> Graph:

@@ -14,6 +14,7 @@ from math import prod
 from rivloom.expr import greatest, least, product
 from rivloom.expr.index import dot, factors_of, terms_of
 from rivloom.graph import ops
+from rivloom.graph.fused import Decode
 from rivloom.graph.ir import Graph, Node, Op, Shape, Value, axes_of
 from rivloom.graph.rewrite import copy_of
 from rivloom.graph.views import strides_of
@@ -60,7 +61,7 @@ def _is_planar(node: Node) -> bool:
 def _has_plain_operands(node: Node, graph: Graph) -> bool:
     """Weights are unpacked, and dot products taken, with channels in the lanes."""
     decode = graph.producers.get(node.inputs[-1])
-    return not (has_dot(node.op) or (decode and isinstance(decode.op, ops.Decode)))
+    return not (has_dot(node.op) or (decode and isinstance(decode.op, Decode)))
 
 
 def has_dot(op: object) -> bool:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from rivloom.expr import greatest
-from rivloom.graph import ops
 from rivloom.graph.bands import Band, bands_behind, cut, in_bands
+from rivloom.graph.fused import Fused
 from rivloom.graph.ir import Graph, Node, TensorType, Value
 from rivloom.graph.passes.layout import Layouts
 
@@ -110,5 +110,5 @@ class _Lives:
 
 
 def _work(node: Node) -> int:
-    assert isinstance(node.op, ops.Fused)
+    assert isinstance(node.op, Fused)
     return greatest(node.op.macs) + 4 * greatest(node.output.type.size)

@@ -16,6 +16,7 @@ from rivloom.expr.formats import code_type, decode, encode, working_type
 from rivloom.expr.node import node as expression
 from rivloom.graph import ops, views
 from rivloom.graph.builder import constant
+from rivloom.graph.fused import Decode
 from rivloom.graph.ir import Graph, Node, Op, TensorType, Value, axes_of
 
 _MOVES = (ops.View, ops.Concat, ops.Gather, ops.Pad, ops.If, ops.Loop)
@@ -39,7 +40,7 @@ def _types_in(graph: Graph) -> set[DType]:
         found.update(value.dtype for value in node.inputs + node.outputs)
         if isinstance(node.op, ops.Elementwise):
             found.update(part.dtype for part in walk(node.op.expr))
-        elif isinstance(node.op, ops.Decode):
+        elif isinstance(node.op, Decode):
             found.update(part.dtype for part in walk(node.op.formula.element))
     return found
 
@@ -116,8 +117,8 @@ class _Rewriter:
             op = replace(op, expr=self._expression(op.expr))
         elif isinstance(op, ops.Pad):
             op = replace(op, fill=self._expression(op.fill))
-        elif isinstance(op, ops.Decode):
-            op = ops.Decode(replace(op.formula, element=self._expression(op.formula.element)))
+        elif isinstance(op, Decode):
+            op = Decode(replace(op.formula, element=self._expression(op.formula.element)))
         elif isinstance(op, ops.Product) and op.dot:
             pass  # it multiplies codes
         elif op.bodies:

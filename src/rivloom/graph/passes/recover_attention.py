@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from rivloom.expr import least, loads_in, product
 from rivloom.expr.index import dot
 from rivloom.graph import ops
+from rivloom.graph.fused import Formula, Fused, anchor_result, whole_of
 from rivloom.graph.ir import Graph, Node, Value, axes_of
 from rivloom.graph.passes.fuse import MAX_INPUTS
 from rivloom.graph.rewrite import as_body, sources_of
@@ -31,7 +32,7 @@ def recover_attention(graph: Graph) -> Graph:
 
 
 def _anchor(node: Node) -> object:
-    return node.op.anchor if isinstance(node.op, ops.Fused) else node.op
+    return node.op.anchor if isinstance(node.op, Fused) else node.op
 
 
 def _is_softmax_of_rows(node: Node) -> bool:
@@ -72,7 +73,7 @@ def _is_attention(parts: Sequence[Node]) -> bool:
 
 def _has_keys(scores: Node) -> bool:
     """With constants in their place, it is a layer of a classifier."""
-    assert isinstance(scores.op, ops.Fused)
+    assert isinstance(scores.op, Fused)
     reads = loads_in(scores.op.operands[1].element)
     return any(scores.inputs[found.value].data is None for found in reads)
 
@@ -82,7 +83,7 @@ def _reads_own_rows(node: Node, value: Value) -> bool:
 
     The axes before the rows may be grouped differently, as when heads are part of the batch.
     """
-    assert isinstance(node.op, ops.Fused)
+    assert isinstance(node.op, Fused)
     position, formulas = node.inputs.index(value), (*node.op.operands, node.op.epilogue)
     for formula in formulas:
         shape, axes = formula.shape, axes_of(formula.shape)
@@ -102,6 +103,6 @@ def _as_attention(parts: Sequence[Node]) -> Node:
     inputs, body = as_body(parts)
     result = parts[-1].output
     anchor = ops.Composite("attention", (result.rank - 2,), body)
-    operands = tuple(ops.whole_of(value, position) for position, value in enumerate(inputs))
-    epilogue = ops.Formula(result.shape, ops.anchor_result(result.dtype))
-    return Node(ops.Fused(anchor, operands, epilogue), inputs, (result,), sources_of(parts))
+    operands = tuple(whole_of(value, position) for position, value in enumerate(inputs))
+    epilogue = Formula(result.shape, anchor_result(result.dtype))
+    return Node(Fused(anchor, operands, epilogue), inputs, (result,), sources_of(parts))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from math import prod
 
 from rivloom.expr import Expr, greatest, least, load, loads_in, replace_loads
+from rivloom.graph.fused import Formula, Fused
 from rivloom.graph.ir import Graph, Node, Value, axes_of
-from rivloom.graph.ops import Formula, Fused
 from rivloom.graph.passes.layout import Layouts
 
 Box = tuple[range, ...]

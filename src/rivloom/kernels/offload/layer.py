@@ -9,6 +9,7 @@ from math import prod
 from rivloom.expr import Expr, as_index, bitcast, greatest, least, loads_in, transform, var, walk
 from rivloom.expr.dtypes import F32, I8, I32, U8
 from rivloom.graph import ops
+from rivloom.graph.fused import anchor_result
 from rivloom.isa.npu_modes import Scaling
 from rivloom.kernels.axes import Axis, new_axis
 from rivloom.kernels.kernel import MOST_SHAPES, KernelBuilder
@@ -124,7 +125,7 @@ class _Reader:
             combine = "pool"
             self._require_plain_pool()
         right = right_operand(self._builder, self._form, combine)
-        stage, rest = self._split_epilogue(ops.anchor_result(form.accumulator))
+        stage, rest = self._split_epilogue(anchor_result(form.accumulator))
         return self._assembled(combine, left, right, (), stage, rest)
 
     def _require_plain_pool(self) -> None:

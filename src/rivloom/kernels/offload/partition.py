@@ -78,7 +78,7 @@ def _core_cycles(problem: Problem, layer: Layer, selector: Selector) -> float:
     filled = min(max(lanes, 1), layer.columns.size)
     terms = layer.taps * layer.depth.size * (problem.op.anchor is not None)
     each = terms * 2 * min(step, _UNKNOWN_CYCLES) / filled
-    data = selector.target.memory[selector.target.home_of("data")]
+    data = selector.target.memory_of("data")
     moved = sum(greatest(tensor.type.bytes) for tensor in (*problem.inputs, problem.output))
     cycles = layer.results * (each + _cycles_for_each(problem.op.epilogue.element, selector))
     return _CALL_CYCLES + data.latency + max(cycles, moved / data.bandwidth)

@@ -187,7 +187,7 @@ class Model:
         return kind.times * max(product + held, kind.cycles)
 
     def _home(self, content: Content) -> Memory:
-        return self.target.memory[self.target.home_of(content)]
+        return self.target.memory_of(content)
 
     def _filled(self, plan: Plan) -> float:
         """The share of the result tiles that lies inside the layer."""
