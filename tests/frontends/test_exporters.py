@@ -181,6 +181,8 @@ def test_a_repository_without_onnx_is_exported_with_transformers(repository, mon
     monkeypatch.chdir(repository.parent)
     program = rivloom.compile("hf:repository", dims={"sequence_length": 4})
     assert not any("not compared" in notice for notice in program.report["notices"])
+    names = {layer["name"] for layer in program.report["layers"]}
+    assert {"bert.encoder.layer.0.attention.self.query/MatMul", "classifier/Gemm"} <= names
     inputs = {"input_ids": [[3, 49, 7, 0]], "attention_mask": [[1, 1, 1, 0]]}
     inputs["token_type_ids"] = [[0, 0, 1, 1]]
     expected = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits

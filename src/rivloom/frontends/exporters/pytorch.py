@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -126,9 +128,22 @@ def _proto(program: Any) -> onnx.ModelProto:
     """Without the exporter's stack traces, whose paths would get into the output folder."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    _name_after_modules(program.model.graph)
     ClearMetadataAndDocStringPass()(program.model)
     model: onnx.ModelProto = program.model_proto
     return model
+
+
+def _name_after_modules(graph: Any) -> None:
+    """As in `encoder.0.query/MatMul`. The exporter's own names only count the nodes."""
+    counts = Counter[str]()
+    for node in graph.all_nodes():
+        # The paths of the modules around it, from the outermost, and then its own name.
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if len(scopes) > 1 and scopes[-2]:
+            name = f"{scopes[-2]}/{node.op_type}"
+            node.name = f"{name}_{counts[name]}" if counts[name] else name
+            counts[name] += 1
 
 
 def _check(
