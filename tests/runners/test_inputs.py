@@ -74,6 +74,24 @@ def test_wrong_inputs_are_refused(change, message):
         sequence_program().run(inputs)
 
 
+def test_a_stack_of_samples_is_refused_with_the_way_to_take_one():
+    x = random_inputs(cnn())["x"]
+    with pytest.raises(rivloom.Error, match=r"stack of samples.*array\[:1\].*--dim x:0=3"):
+        cnn_program().run({"x": np.concatenate([x] * 3)})
+    with pytest.raises(rivloom.Error, match=r"stack of samples.*array\[0\]"):
+        cnn_program().run({"x": np.stack([x] * 3)})
+    with pytest.raises(rivloom.Error, match="Reshape the data"):
+        cnn_program().run({"x": x[..., 1:]})
+
+
+@pytest.mark.parametrize(("name", "way_out"), [("a.BMP", "Resize and scale"), ("a.txt", "tokens")])
+def test_images_and_text_are_refused_with_what_to_make_of_them(name, way_out, tmp_path):
+    (tmp_path / name).touch()
+    for path in (tmp_path / name, tmp_path):
+        with pytest.raises(rivloom.Error, match=rf"{way_out}.*\nThe program takes 'x' f32\[1, "):
+            cnn_program().run(path)
+
+
 def test_integers_are_converted_only_without_loss():
     program = rivloom.compile(lookup())
     assert program.verify({"ids": np.full(20, 2.0)}).ok

@@ -18,8 +18,15 @@ from rivloom.errors import Error
 from rivloom.expr import Array
 
 SUFFIXES = (".npz", ".npy", ".pb")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+TEXT_SUFFIXES = (".txt", ".tsv")
+"""The quantizer reads images and text too. It has the options and the tokenizer for them."""
 _SIGNS_OF_DAMAGE = (ValueError, TypeError, EOFError, KeyError, DecodeError)
 _SIGNS_OF_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, NotImplementedError)
+
+
+class NoTensorsError(Error):
+    pass
 
 
 def read_inputs(path: Path, names: Sequence[str]) -> dict[str, Array]:
@@ -44,14 +51,25 @@ def _files_in(folder: Path, names: Sequence[str]) -> list[Path]:
         if file.stem in names or not re.fullmatch(r"output_\d+", file.stem)
     ]
     if not files:
-        raise Error(f"{folder} holds no .npz, .npy or .pb file")
+        way_out = next(filter(None, map(_conversion, sorted(folder.glob("[!.]*")))), "")
+        raise NoTensorsError(f"{folder} holds no .npz, .npy or .pb file. {way_out}".strip())
     return files
+
+
+def _conversion(file: Path) -> str:
+    """How a file of this kind becomes input data, if that is known."""
+    if file.suffix.lower() in IMAGE_SUFFIXES:
+        return "Resize and scale an image as the model expects, and save that with numpy.save."
+    if file.suffix.lower() in TEXT_SUFFIXES:
+        return "Turn text into the model's tokens or numbers, and save those with numpy.savez."
+    return ""
 
 
 def _read(file: Path, names: Sequence[str], alone: bool) -> Iterator[tuple[str, Array]]:
     suffix = file.suffix.lower()
     if suffix not in SUFFIXES:
-        raise Error(f"{file} is not input data. Give an .npz, .npy or .pb file, or their folder.")
+        way_out = _conversion(file) or "Give an .npz, .npy or .pb file, or their folder."
+        raise NoTensorsError(f"{file} is not input data. {way_out}")
     with reading(file):
         if suffix == ".npz":
             with zipfile.ZipFile(file) as archive:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from rivloom.errors import Error, suggestion
 from rivloom.expr import Array
 from rivloom.expr.dtypes import DTYPES
-from rivloom.output.formulas import evaluate
+from rivloom.output.formulas import Formula, evaluate
 from rivloom.output.report import Const, Input, Report, Sizes
 
 _SEED = 0
@@ -103,14 +104,8 @@ def _as_numbers(value: ArrayLike, port: Input) -> Array:
 def _bind_shape(shape: tuple[int, ...], port: Input, report: Report, sizes: dict[str, int]) -> None:
     """Adds to `sizes` what this input is the first to tell."""
     problem = f"input {port.name!r} has the shape {list(shape)}, but"
-    if len(shape) != len(port.shape) or any(
-        isinstance(wanted, int) and wanted != extent
-        for wanted, extent in zip(port.shape, shape, strict=True)
-    ):
-        raise Error(
-            f"{problem} the program takes {port.type_text}. "
-            "Reshape the data, or compile for its shape with --shape or --dim."
-        )
+    if not _fits(shape, port.shape):
+        raise Error(f"{problem} the program takes {port.type_text}. {_reshaping(shape, port)}")
     dims = {dim.symbol: dim for dim in report.dims}
     for wanted, extent in zip(port.shape, shape, strict=True):
         if isinstance(wanted, int) or wanted not in dims:
@@ -123,6 +118,27 @@ def _bind_shape(shape: tuple[int, ...], port: Input, report: Report, sizes: dict
             )
         if sizes.setdefault(wanted, extent) != extent:
             raise Error(f"{problem} the data before it makes {dim.name!r} {sizes[wanted]}")
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[Formula]) -> bool:
+    return len(shape) == len(wanted) and all(
+        not isinstance(size, int) or size == extent
+        for size, extent in zip(wanted, shape, strict=True)
+    )
+
+
+def _reshaping(shape: tuple[int, ...], port: Input) -> str:
+    """The way out. A stack of samples is what the quantizer takes, so users have one at hand."""
+    stack = "That is a stack of samples, and a run is one call. Save"
+    if shape and shape[0] and _fits(shape[1:], port.shape):
+        return f"{stack} one of them, such as array[0]."
+    batch = port.shape[0] if port.shape else None
+    if isinstance(batch, int) and shape and shape[0] > batch and _fits(shape[1:], port.shape[1:]):
+        return (
+            f"{stack} array[:{batch}], or if the model's leading dimension is open, "
+            f"compile with --dim {shlex.quote(f'{port.name}:0={shape[0]}')}."
+        )
+    return "Reshape the data, or compile for its shape with --shape or --dim."
 
 
 def _converted(array: Array, port: Input) -> Array:

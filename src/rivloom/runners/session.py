@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from rivloom.errors import Error, suggestion
 from rivloom.output.bundle import Bundle
-from rivloom.output.report import Report
+from rivloom.output.report import Input, Report
 from rivloom.runners import portable, simulator
-from rivloom.runners.data import read_inputs
+from rivloom.runners.data import NoTensorsError, read_inputs
 from rivloom.runners.feed import Feed, Held, checked_feed, held_after, seeded_feed
 from rivloom.runners.result import Result
 
@@ -49,11 +49,20 @@ def feed_for(report: Report, inputs: Inputs, held: Held | None = None) -> Feed:
         return checked_feed(report, inputs, held)
     if not isinstance(inputs, str | os.PathLike):
         raise Error(f"give the inputs as a dict of arrays by name, not {type(inputs).__name__}")
-    arrays = read_inputs(Path(inputs), [port.name for port in report.inputs])
+    try:
+        arrays = read_inputs(Path(inputs), [port.name for port in report.inputs])
+    except NoTensorsError as error:
+        takes = ", ".join(map(_port_text, report.inputs)) or "no input"
+        raise Error(f"{error}\nThe program takes {takes}.") from None
     try:
         return checked_feed(report, arrays, held)
     except Error as error:
         raise type(error)(f"{inputs}: {error}") from None
+
+
+def _port_text(port: Input) -> str:
+    coding = f" with scale {port.scale:.6g} and zero point {port.zero_point}"
+    return f"{port.name!r} {port.type_text}{coding * ((port.scale, port.zero_point) != (1, 0))}"
 
 
 class Session:
