@@ -15,8 +15,10 @@ from rivloom.backend.machine import MachineFunction, format_machine_function
 from rivloom.backend.selector import Selector
 from rivloom.compiled import Carried, Compiled, Entry, Layer, Port, Version
 from rivloom.expr import Expr, as_dim, as_index, greatest, select
+from rivloom.graph.fused import Fused
 from rivloom.graph.index_limits import index_limits
 from rivloom.graph.ir import Carry, Graph, Model, Value
+from rivloom.graph.ops import Conv, MatMul
 from rivloom.graph.passes.common_subexpressions import merge_common_subexpressions
 from rivloom.graph.passes.dead_code import remove_dead_code
 from rivloom.graph.passes.expand_composites import expand_composites
@@ -39,7 +41,7 @@ from rivloom.graph.rewrite import in_every_body
 from rivloom.graph.state import lay_out_caches
 from rivloom.graph.verify import verify_graph
 from rivloom.graph.wiring import End, Seam, Wires, joined
-from rivloom.kernels.arithmetic import Arithmetic
+from rivloom.kernels.arithmetic import Arithmetic, slow_int8_notices
 from rivloom.kernels.library import Library
 from rivloom.kernels.lowering import UNGUIDED, Guide
 from rivloom.kernels.rowwise import has_rowwise_kernel
@@ -188,6 +190,8 @@ def generate(
     plans, modules, library, code = _plan_and_emit(routines, max_ram, guide)
     planned = [each for versions in plans for each in versions]
     notices = _notices(routines)
+    if any(_multiplies_integers(routine.general.fused.graph) for routine in routines):
+        notices += slow_int8_notices(selector.target)
     compiled = Compiled(
         selector.target,
         tuple(map(partial(_entry, library), routines, plans, modules)),
@@ -311,6 +315,18 @@ def _notices(routines: Sequence[Routine]) -> list[str]:
         for notice in routine.general.source.notices:
             about.setdefault(notice, []).extend(filter(None, [routine.name]))
     return [f"{', '.join(names)}: {text}" if names else text for text, names in about.items()]
+
+
+def _multiplies_integers(graph: Graph) -> bool:
+    """In a layer that is quantized, but not to one bit."""
+    return any(
+        isinstance(anchor := op.anchor, Conv | MatMul)
+        and anchor.accumulator.is_integer
+        and anchor.dot is None
+        and op.operands[1].type.dtype.bits <= 16
+        for node in graph.walk()
+        if isinstance(op := node.op, Fused)
+    )
 
 
 def _dumps(routine: Routine) -> Iterator[tuple[str, str]]:

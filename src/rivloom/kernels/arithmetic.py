@@ -11,7 +11,7 @@ from rivloom.expr import LANE, DType, binary, cast, fma, unary, var, vector_var
 from rivloom.expr.dots import Dot
 from rivloom.expr.dtypes import BF16, F8E4M3, F16, F32, I8, I16, I32
 from rivloom.loops.ir import Buffer
-from rivloom.targets import Target
+from rivloom.targets import Target, built_in_targets, load_target
 
 _CLEARLY_FEWER = 0.75
 
@@ -39,7 +39,7 @@ class Arithmetic:
         if self.array:
             return False
         product, lanes = vector_var("x", I8) * vector_var("y", I8), self.selector.target.vlen // 8
-        return self._cycles(F32, F32) < inf and self.selector.cost(product, lanes) == inf
+        return self.has_float_vectors and self.selector.cost(product, lanes) == inf
 
     @cached_property
     def word_bits(self) -> int:
@@ -76,6 +76,10 @@ class Arithmetic:
     def dots(self) -> tuple[Dot, ...]:
         return self.selector.dots
 
+    @property
+    def has_float_vectors(self) -> bool:
+        return self._cycles(F32, F32) < inf
+
     def beats_f32(self, factor: DType, total: DType) -> bool:
         return self._cycles(factor, total) < _CLEARLY_FEWER * self._cycles(F32, F32)
 
@@ -99,3 +103,19 @@ def fast_types(target: Target) -> set[str]:
     }
     is_fast["int8"] |= bool(machine.array)
     return {name for name, fast in is_fast.items() if fast}
+
+
+def slow_int8_notices(target: Target) -> list[str]:
+    """For a model with products of int8. Only vectors are compared: a core without them is
+    limited by its memory as much as by its multiplier."""
+    fast = fast_types(target)
+    if "int8" in fast or not Arithmetic(Selector(target)).has_float_vectors:
+        return []
+    variants = (name for name in built_in_targets() if name.startswith(f"{target.name}-"))
+    ways = [f"-t {name}" for name in variants if "int8" in fast_types(load_target(name))]
+    ways += ["the float model with --precision fp16"] * ("fp16" in fast)
+    advice = f" For speed, try {', or '.join(ways)}." if ways else ""
+    return [
+        f"{target.name} multiplies int8 no faster than f32, so int8 saves memory "
+        f"but may take longer.{advice}"
+    ]
