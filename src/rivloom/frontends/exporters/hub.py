@@ -32,9 +32,7 @@ def export_repository(name: str, bindings: Bindings) -> Export:
     repository, chosen = "/".join(parts[:2]), "/".join(parts[2:])
     require_extra("hf", f"{PREFIX}ORG/NAME", "huggingface_hub")
     with task(f"Fetching {repository}"), foreign_code(f"{name}: cannot fetch it"):
-        import huggingface_hub
-
-        files = huggingface_hub.list_repo_files(repository)
+        files = _listing(repository)
         has_config = llama.CONFIG in files and not chosen
         config = json.loads(_fetch(repository, llama.CONFIG).read_bytes()) if has_config else {}
         if not llama.is_llama(config) and (file := _onnx_file(name, files, chosen)):
@@ -56,9 +54,7 @@ def fetch_checkpoint(name: str, *others: str) -> Path:
     repository = name.removeprefix(PREFIX)
     require_extra("generate", name, "huggingface_hub")
     with task(f"Fetching {repository}"), foreign_code(f"{name}: cannot fetch it"):
-        import huggingface_hub
-
-        files, folder = huggingface_hub.list_repo_files(repository), None
+        files, folder = _listing(repository), None
         if llama.CONFIG in files:
             folder = (config := _fetch(repository, llama.CONFIG)).parent
         if folder is None or not llama.is_llama(llama.read_json(config)):
@@ -67,6 +63,25 @@ def fetch_checkpoint(name: str, *others: str) -> Path:
             if file in others or re.fullmatch(r"model[^/]*\.safetensors", file):
                 _fetch(repository, file)
     return folder
+
+
+def fetch_any(name: str, wanted: Sequence[str]) -> dict[str, Path]:
+    """Those of the files that the repository has."""
+    repository = name.removeprefix(PREFIX)
+    return {file: _fetch(repository, file) for file in _listing(repository) if file in wanted}
+
+
+def _listing(repository: str) -> list[str]:
+    """With `HF_HUB_OFFLINE`, of the files that are in the cache."""
+    import huggingface_hub
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    if not HF_HUB_OFFLINE:
+        return list(huggingface_hub.list_repo_files(repository))
+    # With every file ignored, a snapshot that is only partly there will do.
+    root = huggingface_hub.snapshot_download(repository, local_files_only=True, ignore_patterns="*")
+    files = (path for path in Path(root).rglob("*") if path.is_file())
+    return sorted(path.relative_to(root).as_posix() for path in files)
 
 
 def _onnx_file(name: str, files: Sequence[str], chosen: str) -> str | None:
