@@ -418,7 +418,7 @@ def verify(
     ] = None,
     data: Data = None,
     per_layer: Annotated[
-        bool, Option("--per-layer", help="Find the first layer that departs.")
+        bool, Option("--per-layer", help="List each layer, and find the first that departs.")
     ] = False,
     rtol: Annotated[
         float, Option(metavar="R", help="Error allowed, as a share of a tensor's largest value.")
@@ -433,7 +433,7 @@ def verify(
     verification = program.verify(
         data, entry=entry, model=model, per_layer=per_layer, rtol=rtol, atol=atol, runner=runner
     )
-    summaries.verified(program.report, verification, as_json)
+    summaries.verified(program.report, verification, per_layer, as_json)
     if not verification.ok:
         raise typer.Exit(1)
 

@@ -85,16 +85,22 @@ def ran(
         show(f"Wrote {saved}.")
 
 
-def verified(report: Json, verification: Verification, as_json: bool) -> None:
+def verified(report: Json, verification: Verification, per_layer: bool, as_json: bool) -> None:
+    """A quantized model's layers are compared even without `per_layer`."""
     show_notices(verification.notices)
     if as_json:
         show_json({"target": report["target"], **verification_json(verification)})
         return
     show_heading(report, "on")
-    if verification.layers:
+    listed = [layer for layer in verification.layers if per_layer or not layer.comparison.ok]
+    if listed:
         show()
-        rows = [[layer.name, *_figures(layer.comparison)] for layer in verification.layers]
+        rows = [[layer.name, *_figures(layer.comparison)] for layer in listed]
         show_table(rows, "wrrrl", ["layer", "largest value", "error", "allowed", ""])
+    if others := len(verification.layers) - len(listed):
+        show()
+        count = f"{others} of {len(verification.layers)}"
+        show("  ", (f"Layers that agree: {count}. --per-layer lists them.", "dim"))
     show_verdict(verification)
 
 
