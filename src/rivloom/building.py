@@ -21,14 +21,17 @@ from rivloom.targets import Target
 from rivloom.tuning.driver import Tuner
 
 
-def narrows(keywords: Mapping[str, object]) -> bool:
-    """Whether the keywords of `rivloom.quantize` ask for anything but f32."""
+def narrows(keywords: Mapping[str, object], target: Target) -> bool:
+    """Whether the keywords of `rivloom.quantize` ask for anything but f32. It checks them too."""
     if all(value is None for value in keywords.values()):
         return False
+    from rivloom.quantizer.driver import require_sound_options
     from rivloom.quantizer.options import Options
 
     options = Options.of(keywords)
     options.require_purpose()
+    if options.narrows:
+        require_sound_options(options, target)
     return options.narrows
 
 

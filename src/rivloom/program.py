@@ -234,11 +234,12 @@ def compile(
     if is_pipeline and any(quantization.get(each) is not None for each in _NEEDING_DATA):
         raise Error("data for quantizing suits one model. Quantize each, and compile the results.")
     ends = wires_of(wires or (), list(model) if isinstance(model, Mapping) else [""])
+    is_narrowed = narrows(quantization, machine)
     with tuner_for(tuning) as tuner:
         parts = parts_of(model, example_inputs, bindings, state or {})
         if fuse:
             ends = wires_in_order(parts, ends)
-        if narrows(quantization):
+        if is_narrowed:
             if fuse:
                 whole = as_one_model(parts, ends, bindings, state or {}, machine)
                 parts, ends, fuse = [whole], {}, False
@@ -270,8 +271,9 @@ def quantize(
     `calibration` and `evaluation` are each a path, an iterable of `{input name: array}`, or an
     onnxruntime `CalibrationDataReader`, and `labels` are the classes of the evaluation samples.
     `calibration_method` is mse (the default), kl, percentile (at `percentile`), entropy or minmax.
-    Images are read with `resize`, `mean` and `std`. `mixed` finds the fewest cycles or bytes, as
-    `minimize` says, within `max_loss` points of accuracy or `max_error` percent of the outputs.
+    Images are read with `resize`, `mean` and `std`, and text with the model's own tokenizer.
+    `mixed` finds the fewest cycles or bytes, as `minimize` says, within `max_loss` points of
+    accuracy or `max_error` percent of the outputs.
 
     With `train` data, the quantized model is then trained for `epochs`: on `train_labels`, or
     else to give the float model's outputs. `batch_size`, `learning_rate` and `scale_gradient` steer
@@ -280,7 +282,7 @@ def quantize(
     `shapes`, `dims` and `consts` serve to read samples and to count cycles. An ONNX model keeps
     its inputs and their open dimensions.
     """
-    from rivloom.quantizer.driver import Quantization
+    from rivloom.quantizer.driver import Quantization, require_sound_options
     from rivloom.quantizer.options import Options
 
     if all(quantization.get(name) is None for name in ("precision", "weights", "activations")):
@@ -291,6 +293,7 @@ def quantize(
     machine = load_target(
         target if isinstance(target, str) else Path(target), settings, march=march
     )
+    require_sound_options(options, machine)
     source = readable(model, example_inputs, bindings)
     return Quantization(source, options, machine, bindings).result()
 

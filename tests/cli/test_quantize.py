@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from support import float_models as fm
-from support.onnx_models import weights
+from support.onnx_models import single, weights
 from support.sample_programs import cnn
 
 
@@ -32,6 +32,69 @@ def test_the_summary_gives_formats_size_worst_layers_and_accuracy(cli):
     for fact in ("depthwise", "worst layers", "12 samples, mse", "4 evaluation samples", "top-1"):
         assert fact in out
     cli("compile q.onnx -o out --verify")
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ("-t 'my chip.toml' --set vlen=512 --dim rows=1..4", None),
+        ("-t spacemit-k1 --march rv64gcv --shape x0=1x3x8", None),
+        ("--calibration rows.npy", "-t spacemit-k1 --dim rows=5"),
+    ],
+)
+def test_the_suggested_command_compiles_the_result(cli, options, kept):
+    onnx.save(single("MatMul", ("batch", "rows", 8), weights(8, 4)), "rows.onnx")
+    np.save("rows.npy", weights(2, 5, 8))
+    Path("my chip.toml").write_text('format_version = 1\nextends = "generic-rv64v"\n')
+    out = cli(f"quantize rows.onnx -o q.onnx --weights int8 {options}").out
+    command = out.partition("Try: rivloom ")[2].strip()
+    assert command == f"compile q.onnx {kept or options} -o out"
+    cli(command)
+
+
+def test_a_dimension_without_a_size_is_asked_for_and_an_unknown_one_refused(cli):
+    onnx.save(single("Gemm", (2, "depth"), weights(8, 4), (4,)), "g.onnx")
+    np.save("bias.npy", weights(4))
+    line = "quantize g.onnx -o q.onnx --precision fp16"
+    assert "for each N: rivloom compile q.onnx -t spacemit-k1 --dim depth=N -o" in cli(line).out
+    assert "--const x2=bias.npy" in cli(f"{line} --dim depth=8 --const x2=bias.npy").out
+    assert "Did you mean 'depth'" in cli(f"{line} --dim dept=8", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ("-t spacemit-k1", "try -t spacemit-k1-ime, or the float model with --precision fp16."),
+        ("-t asic61", "may take longer."),
+        ("-t spacemit-k1-ime", None),
+        ("-t mcu-vector", None),
+        ("-t mcu-scalar", None),
+        ("-t spacemit-k1 --weights int8", None),
+        ("-t spacemit-k1 --precision binary", None),
+    ],
+)
+def test_int8_has_a_note_only_where_vectors_multiply_it_no_faster(cli, options, advice):
+    onnx.save(fm.dense(weights(8, 8)), "d.onnx")
+    np.save("d.npy", weights(3, 8))
+    first = cli(f"quantize d.onnx -o q.onnx --calibration d.npy {options}")
+    for printed in (first, cli(first.out.partition("Try: rivloom ")[2])):
+        notes = [line for line in printed.err.splitlines() if "no faster than f32" in line]
+        assert [note.endswith(advice or "?") for note in notes] == [True] * bool(advice)
+
+
+def test_verify_lists_only_the_layers_that_depart_unless_asked(cli):
+    first, second = weights(8, 16), weights(16, 4)
+    np.save("d.npy", weights(3, 8))
+    for name, last in (("d", second), ("other", second[::-1])):
+        onnx.save(fm.dense(first, last), f"{name}.onnx")
+        cli(f"quantize {name}.onnx -o q{name}.onnx --calibration d.npy")
+    cli("compile qd.onnx -o out")
+    count = len(json.loads(cli("verify out --json").out)["layers"])
+    out = cli("verify out").out
+    assert out.count(" ok\n") == 1 and f"agree: {count} of {count}." in out
+    assert cli("verify out --per-layer").out.count(" ok\n") == count + 1
+    out = cli("verify out --model qother.onnx", status=1).out
+    assert " ok\n" not in out and out.count(" departs\n") == 2
 
 
 def test_json_is_all_of_standard_output(cli):

@@ -238,7 +238,7 @@ def quantize(
         **quantizing.keywords(context.params),
     )
     quantized.save(output)
-    quantizing.show_report(quantized.report, output, as_json)
+    quantizing.show_result(quantized, output, context.params)
 
 
 @app.command()

@@ -86,12 +86,13 @@ def parse_consts(entries: Sequence[str]) -> dict[str, Any]:
     return _pairs("--const", example, entries, _const, str.partition)
 
 
-def load_operators(files: list[Path] | None) -> None:
+def load_operators(files: list[Path] | None) -> list[Path] | None:
     for file in files or ():
         from rivloom.frontends.exporters.export import foreign_code
 
         with foreign_code(f"--operators {file}"):
             runpy.run_path(str(file))
+    return files
 
 
 def _pairs(

@@ -1,16 +1,21 @@
 """The options of quantization, which several commands share, and the summary of `quantize`."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rivloom.cli.groups import option
 from rivloom.cli.terminal import Part, show, show_json, show_notices, show_table
 from rivloom.errors import Error
 from rivloom.output.units import byte_text
+
+if TYPE_CHECKING:
+    from rivloom.quantizer.result import Needs, Quantized
 
 Json = dict[str, Any]
 
@@ -22,7 +27,7 @@ OPTIONS = {
     "activations": option(str, "FORMAT", "Override the preset's activations."),
     "group_size": option(str, "N|channel|tensor", "How many weights share a scale."),
     "calibration": option(
-        Path, "DATA", "Sample inputs: .npz, .npy, .pb, or a folder of those or images."
+        Path, "DATA", "Sample inputs: .npz, .npy, .pb, images or text, or their folder."
     ),
     "calibration_method": option(
         str, "METHOD", "mse (default), kl, percentile, entropy, minmax or dynamic."
@@ -82,9 +87,13 @@ def require_output(model: Path, output: Path) -> None:
         raise Error(f"{output} is the float model itself. Write the result to another file.")
 
 
-def show_report(report: Json, output: Path, as_json: bool) -> None:
+def show_result(quantized: Quantized, output: Path, given: Mapping[str, Any]) -> None:
+    """`given` are the command's parameters."""
+    from rivloom.quantizer.result import needs_of
+
+    report, needs = quantized.report, needs_of(quantized)
     show_notices(report["notices"])
-    if as_json:
+    if given["as_json"]:
         show_json(report)
         return
     show(f"{Path(report['source'] or 'model').name} quantized for ", (report["target"], "bold"))
@@ -94,9 +103,26 @@ def show_report(report: Json, output: Path, as_json: bool) -> None:
     show()
     show_table([[(name, "dim"), text] for name, text in _facts(report)], "lw")
     show()
-    target = shlex.quote(report["target"])
-    command = f"rivloom compile {shlex.quote(str(output))} -t {target} -o out"
-    show(f"Wrote {output}. Try: ", (command, "bold"))
+    command = _compile_command(output, needs, given)
+    sizes = ", with a size for each N" if needs.unknown_dims else ""
+    show(f"Wrote {output}. Try{sizes}: ", (command, "bold"))
+
+
+def _compile_command(model: Path, needs: Needs, given: Mapping[str, Any]) -> str:
+    bindings = needs.bindings
+    dims = {**bindings.dims, **dict.fromkeys(needs.unknown_dims, "N")}
+    options = {
+        "-t": [given["target"]],
+        "--set": given["settings"],
+        "--march": [given["march"]] if given["march"] else [],
+        "--operators": given["operators"],
+        "--shape": given["shapes"] if bindings.shapes else [],
+        "--dim": [f"{name}={size}" for name, size in dims.items()],
+        "--const": given["consts"] if bindings.consts else [],
+        "--state": [f"{output}={input}" for output, input in needs.state.items()],
+    }
+    words = [word for flag, values in options.items() for x in values or () for word in (flag, x)]
+    return shlex.join(map(str, ["rivloom", "compile", model, *words, "-o", "out"]))
 
 
 def _layer_row(layer: Json, report: Json) -> list[Part]:

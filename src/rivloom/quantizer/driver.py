@@ -19,8 +19,8 @@ from rivloom.frontends.extras import require_extra
 from rivloom.frontends.formats import SourceModel, format_of
 from rivloom.frontends.onnx.reference import run_onnxruntime
 from rivloom.frontends.onnx.writer import write_onnx
-from rivloom.kernels.arithmetic import fast_types
-from rivloom.options import Bindings
+from rivloom.kernels.arithmetic import fast_types, slow_int8_notices
+from rivloom.options import Bindings, Range
 from rivloom.progress import task
 from rivloom.quantizer import costs, mixed
 from rivloom.quantizer.activations import Calibrator
@@ -34,12 +34,17 @@ from rivloom.quantizer.layers import Layer, constant_of, find_layers
 from rivloom.quantizer.offloading import Demands, restate
 from rivloom.quantizer.options import MIXED, SCALE_GRADIENTS, Options
 from rivloom.quantizer.plan import Plan
-from rivloom.quantizer.ports import ports_of
+from rivloom.quantizer.ports import open_dims, ports_of
 from rivloom.quantizer.preparation import prepare
 from rivloom.quantizer.probing import outputs_of
-from rivloom.quantizer.result import Quantized, layers_json, score_json
+from rivloom.quantizer.result import Needs, Quantized, layers_json, score_json
 from rivloom.quantizer.row_scales import scale_rows
-from rivloom.quantizer.samples import read_labels, read_samples, require_use_of_image_options
+from rivloom.quantizer.samples import (
+    read_labels,
+    read_samples,
+    require_data,
+    require_use_of_image_options,
+)
 from rivloom.quantizer.spool import Sample, Spool
 from rivloom.quantizer.thresholds import DYNAMIC
 from rivloom.quantizer.writer import write_model
@@ -62,6 +67,16 @@ class NothingToQuantizeError(Error):
     pass
 
 
+def require_sound_options(options: Options, target: Target) -> None:
+    """Refuses what `Quantization` would for any model, so that nobody waits for an export first."""
+    require_data(options)
+    _choices(_with_calibration(options), target)
+
+
+def _with_calibration(options: Options) -> Options:
+    return replace(options, calibration=options.train) if options.calibration is None else options
+
+
 class Quantization:
     """Reads and checks everything when it is made, before the long work of `export` or `result`."""
 
@@ -76,13 +91,13 @@ class Quantization:
     ) -> None:
         """A search for the fewest cycles counts those that `tuner` reaches."""
         calibrates_on_training = options.calibration is None and options.train is not None
-        options = replace(options, calibration=options.train) if calibrates_on_training else options
+        options = _with_calibration(options)
         self._options, self._target, self._techniques = options, target, techniques
         self._demands = Demands.of(target, sparingly=options.method == DYNAMIC)
         self._choices = [_as_demanded(x, options, self._demands) for x in _choices(options, target)]
         self._tuner = tuner.shared_by(len(self._choices))
         self._source, self.bindings = as_onnx(source, bindings)
-        self._origin = _origin(source)
+        self._origin, self._export = _origin(source), source if isinstance(source, Export) else None
         self._notices = list(source.notices) if isinstance(source, Export) else []
         with task("Preparing the model"):
             self._model = prepare(
@@ -94,6 +109,7 @@ class Quantization:
                 f"{self._origin or 'the model'} has nothing to quantize: no convolution, matrix "
                 "product or embedding with f32 weights outside If and Loop. Compile it as it is."
             )
+        self._open_dims = open_dims(self._model, self.bindings)
         self._labels = None if options.labels is None else read_labels(options.labels)
         training = self._read(options.train, "training")
         self._course = self._course_on(training) if training else None
@@ -126,6 +142,8 @@ class Quantization:
         model = write_model(prepared, plan)
         errors = output_errors(self._model, self._layers, plan, judge.samples) if judge else {}
         data = "evaluation" if self._evaluation else "calibration"
+        has_int8 = any(x.activations is FORMATS["int8"] for x in choices_in(plan).values())
+        notices = [*self._notices, *(slow_int8_notices(self._target) if has_int8 else ())]
         report = {
             "source": self._origin,
             "target": self._target.name,
@@ -135,9 +153,19 @@ class Quantization:
             "search": self._search,
             "training": training,
             **layers_json(self._layers, plan, errors),
-            "notices": list(dict.fromkeys(self._notices)),
+            "notices": list(dict.fromkeys(notices)),
         }
-        return Quantized(model, report, partial(self._trainable, prepared, plan))
+        return Quantized(model, report, partial(self._trainable, prepared, plan), self._needs())
+
+    def _needs(self) -> Needs:
+        export, samples = self._export, self._calibration or self._evaluation
+        dims = {**(export.dims if export else {}), **self.bindings.dims}
+        for name, (port, axis) in self._open_dims.items():
+            if name not in dims and samples:
+                sizes = {sample.arrays[port].shape[axis] for sample in samples}
+                dims[name] = Range(min(sizes), max(sizes)) if len(sizes) > 1 else sizes.pop()
+        unknown = [name for name in self._open_dims if name not in dims]
+        return Needs(replace(self.bindings, dims=dims), unknown, export.state if export else {})
 
     def _course_on(self, samples: Spool) -> Course:
         require_extra("torch", "Training", "torch")
@@ -170,7 +198,7 @@ class Quantization:
         if data is None:
             return None
         ports = ports_of(self._model, self.bindings)
-        return read_samples(data, role, ports, self._options, self._notices.append)
+        return read_samples(data, role, ports, self._options, self._notices.append, self._origin)
 
     def _require_same_results(self) -> None:
         """ONNX's converter of opsets does not always keep an operator's meaning."""

@@ -16,8 +16,6 @@ from rivloom.expr import Array
 from rivloom.quantizer.options import Options
 from rivloom.quantizer.ports import Port
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 

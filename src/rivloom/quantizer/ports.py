@@ -11,7 +11,13 @@ import onnx_ir as ir
 
 from rivloom.errors import Error
 from rivloom.expr import Array
-from rivloom.frontends.inputs import Declared, bind_inputs, shape_text, with_offers
+from rivloom.frontends.inputs import (
+    Declared,
+    OpenDimensionsError,
+    bind_inputs,
+    shape_text,
+    with_offers,
+)
 from rivloom.frontends.onnx.reader import declared_shape, element_type
 from rivloom.options import Bindings, Range
 from rivloom.quantizer.layers import name_of
@@ -24,6 +30,8 @@ class Port:
     shape: Declared | None
     sizes: tuple[int | None, ...]
     """Of each axis: what the model or the user fixes it to, or the top of its range."""
+    least_sizes: tuple[int, ...]
+    """Likewise, or the bottom of its range, or else 0."""
     fixed: Array | None = None
     """Its `--const`."""
 
@@ -36,24 +44,54 @@ def ports_of(model: ir.Model, bindings: Bindings) -> list[Port]:
     bindings = with_offers(declared, bindings)
     # Only a `--const` makes the quantizer insist on a size for every dimension.
     bound = bind_inputs(declared, bindings) if bindings.consts else None
-    ports = []
+    ports, spans = [], _spans(declared, bindings)
     for value, (name, shape) in zip(model.graph.inputs, declared.items(), strict=True):
         dtype = element_type(value.dtype)
         fixed = bound.constant(name, dtype) if bound and name in bound.values else None
-        ports.append(Port(name, np.dtype(dtype.numpy), shape, _sizes(name, shape, bindings), fixed))
+        sizes = tuple(n.high if isinstance(n, Range) else n for n in spans[name])
+        least = tuple(n.low if isinstance(n, Range) else n or 0 for n in spans[name])
+        ports.append(Port(name, np.dtype(dtype.numpy), shape, sizes, least, fixed))
     return ports
 
 
-def _sizes(name: str, shape: Declared | None, bindings: Bindings) -> tuple[int | None, ...]:
-    if len(given := bindings.shapes.get(name, ())) == len(shape or ()):
-        return tuple(given)
-    sizes = [
-        axis if isinstance(axis, int) else bindings.dims.get(axis or f"{name}:{at}")
-        for at, axis in enumerate(shape or ())
-    ]
-    return tuple(
-        n.high if isinstance(n, Range) else None if isinstance(n, str) else n for n in sizes
-    )
+def _spans(
+    declared: Mapping[str, Declared | None], bindings: Bindings
+) -> dict[str, list[int | Range | None]]:
+    """For each axis of each input. What is said of one holds for all that share its dimension."""
+    axes = {name: _named(name, shape) for name, shape in declared.items()}
+    said: dict[int | str, int | Range] = {}
+    for name, own in axes.items():
+        if len(shape := bindings.shapes.get(name, ())) == len(own):
+            said |= zip(own, shape, strict=True)
+        for at, axis in enumerate(own):
+            size = bindings.dims.get(str(axis), bindings.dims.get(f"{name}:{at}"))
+            if size is not None and not isinstance(size, str):
+                said[axis] = size
+    return {
+        name: [axis if isinstance(axis, int) else said.get(axis) for axis in own]
+        for name, own in axes.items()
+    }
+
+
+def _named(name: str, shape: Declared | None) -> list[int | str]:
+    return [f"{name}:{at}" if axis is None else axis for at, axis in enumerate(shape or ())]
+
+
+def open_dims(model: ir.Model, bindings: Bindings) -> dict[str, tuple[str, int]]:
+    """Those that a compilation would refuse to leave open, each with an input and an axis that
+    have it. Bindings that do not suit the model are refused here as they would be there."""
+    declared = {name_of(value): declared_shape(value) for value in model.graph.inputs}
+    try:
+        if None not in declared.values():
+            bind_inputs(declared, bindings)
+    except OpenDimensionsError as error:
+        places = {
+            axis: (name, at)
+            for name, shape in declared.items()
+            for at, axis in enumerate(_named(name, shape))
+        }
+        return {name: places[name] for name in error.names}
+    return {}
 
 
 def unstack(

@@ -12,6 +12,7 @@ import onnx
 
 from rivloom.drafts import written_whole
 from rivloom.errors import Error
+from rivloom.options import Bindings
 from rivloom.quantizer.choices import choices_in, format_name
 from rivloom.quantizer.costs import layer_bytes
 from rivloom.quantizer.evaluation import Score
@@ -25,12 +26,24 @@ if TYPE_CHECKING:
 _WORST = 5
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a compilation of the model must be told, since ONNX does not hold it."""
+
+    bindings: Bindings
+    """With the samples' sizes for the dimensions that the user left open."""
+    unknown_dims: Sequence[str]
+    """Those that are open still, for want of samples."""
+    state: Mapping[str, str]
+
+
 @dataclass(frozen=True, repr=False)
 class Quantized:
     model: onnx.ModelProto
     report: dict[str, Any]
     """What `rivloom quantize --json` prints."""
     _trainable: Callable[[str], Trainable]
+    _needs: Needs
 
     def __repr__(self) -> str:
         return f"<Quantized: {self.report['summary']}>"
@@ -45,6 +58,10 @@ class Quantized:
         require_destination(path)
         with written_whole(path) as draft:
             draft.write_bytes(self.model.SerializeToString(deterministic=True))
+
+
+def needs_of(quantized: Quantized) -> Needs:
+    return quantized._needs
 
 
 def require_destination(path: Path) -> None:

@@ -21,30 +21,74 @@ import numpy as np
 from rivloom.errors import Error
 from rivloom.expr import Array
 from rivloom.progress import task
-from rivloom.quantizer import images
+from rivloom.quantizer import images, texts
 from rivloom.quantizer.options import Options
 from rivloom.quantizer.ports import Port, converted, unstack
 from rivloom.quantizer.spool import Sample, Spool
-from rivloom.runners.data import SUFFIXES, input_for, read_inputs, reading
+from rivloom.runners.data import (
+    IMAGE_SUFFIXES,
+    SUFFIXES,
+    TEXT_SUFFIXES,
+    input_for,
+    read_inputs,
+    reading,
+)
 
 Notify = Callable[[str], None]
 
+_KINDS = "Give .npz, .npy or .pb files, images, or text as .txt or .tsv."
 _OUTLYING = 100
 """Times the other samples' greatest magnitudes, by their geometric mean."""
 
 
 def read_samples(
-    data: object, role: str, ports: Sequence[Port], options: Options, notify: Notify
+    data: object,
+    role: str,
+    ports: Sequence[Port],
+    options: Options,
+    notify: Notify,
+    model: str | None = None,
 ) -> Spool:
-    """`role` is `calibration` or `evaluation`. Each sample has been checked against `ports`."""
+    """`role` is `calibration` or `evaluation`. Each sample has been checked against `ports`.
+
+    Text goes through the tokenizer of `model`, which is a path or a name on the Hub.
+    """
     with task(f"Reading the {role} data"):
-        spool = Spool(_Reader(role, ports, options, notify).samples(data))
+        spool = Spool(_Reader(role, ports, options, notify, model).samples(data))
     if not len(spool):
         raise Error(f"the {role} data is empty. An iterator that has been read once stays empty.")
     for port in ports:
         if port.dtype.kind == "f" and (notice := _outlier(spool, port.name)):
             notify(notice)
     return spool
+
+
+def require_data(options: Options) -> None:
+    """What can be told without the model, whose export may take minutes."""
+    roles = {"training": options.train, "calibration": options.calibration}
+    for role, data in (roles | {"evaluation": options.evaluation}).items():
+        for path in data if isinstance(data, list | tuple) else [data]:
+            if isinstance(path, str | os.PathLike):
+                files = _among(_files_at(Path(path), role), TEXT_SUFFIXES)
+                if files and not [line for file in files for line in texts.lines_of(file)]:
+                    raise Error(f"{path} holds no samples: every line is blank")
+    for labels in (options.labels, options.train_labels):
+        if isinstance(labels, str | os.PathLike):
+            read_labels(labels)
+
+
+def _files_at(path: Path, role: str) -> list[Path]:
+    """Those of the known kinds. Text beside images or tensors is their labels, or a note."""
+    if not os.path.exists(path):  # noqa: PTH110  (it never raises)
+        raise Error(f"the {role} data {path} does not exist")
+    files = _files_under(path) if path.is_dir() else [path]
+    if known := _among(files, (*SUFFIXES, *IMAGE_SUFFIXES)) or _among(files, TEXT_SUFFIXES):
+        return known
+    raise Error(f"{path} holds no samples of a known kind. {_KINDS}")
+
+
+def _among(files: Iterable[Path], suffixes: Sequence[str]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in suffixes]
 
 
 def _outlier(samples: Spool, name: str) -> str | None:
@@ -79,8 +123,11 @@ def blaming(origin: str) -> Iterator[None]:
 
 
 class _Reader:
-    def __init__(self, role: str, ports: Sequence[Port], options: Options, notify: Notify) -> None:
+    def __init__(
+        self, role: str, ports: Sequence[Port], options: Options, notify: Notify, model: str | None
+    ) -> None:
         self._role, self._ports, self._options, self._notify = role, ports, options, notify
+        self._model = model
         self._names = [port.name for port in ports if port.fixed is None]
 
     def samples(self, data: Any) -> Iterator[Sample]:
@@ -124,23 +171,38 @@ class _Reader:
         return dict(zip(self._names, arrays, strict=False))
 
     def _at(self, path: Path) -> Iterator[Sample]:
-        if not os.path.exists(path):  # noqa: PTH110  (it never raises)
-            raise Error(f"the {self._role} data {path} does not exist")
-        files = _files_under(path) if path.is_dir() else [path]
-        pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
-        tensors = [file for file in files if file.suffix.lower() in SUFFIXES]
+        files = _files_at(path, self._role)
+        pictures, tensors = _among(files, IMAGE_SUFFIXES), _among(files, SUFFIXES)
+        documents = _among(files, TEXT_SUFFIXES)
         if path.is_dir():  # ONNX's test folders also hold the expected results
             tensors = [f for f in tensors if f.stem in self._names or not _is_result(f)]
-        if not pictures and not tensors:
-            raise Error(f"{path} holds no samples. Give .npz, .npy or .pb files, or images.")
-        used = max(pictures, tensors, key=len)
+        if not (used := max(pictures, tensors, documents, key=len)):
+            raise Error(f"{path} holds no samples. {_KINDS}")
         has_labels = self._options.labels is not None or self._options.train_labels is not None
-        if has_labels and path.is_dir() and files != _files_under(path, order=str):
+        if has_labels and path.is_dir() and _files_under(path) != _files_under(path, order=str):
             self._notify(f"Labels follow the numbers in the names in {path}: 2 comes before 10.")
         if others := min(tensors, pictures, key=len):
             kind = "images" if used is pictures else "tensors"
             self._notify(f"{path} was read as {kind}, without {others[0].name} and its like.")
-        yield from self._images(pictures) if used is pictures else self._tensors(tensors)
+        if used is documents:
+            yield from self._texts(path, documents)
+        else:
+            yield from self._images(pictures) if used is pictures else self._tensors(tensors)
+
+    def _texts(self, path: Path, files: Sequence[Path]) -> Iterator[Sample]:
+        with blaming(str(path)):
+            reader = texts.TextReader(self._ports, self._model)
+        lines = [line for file in files for line in texts.lines_of(file)]
+        if len(lines) % (batch := reader.batch):
+            raise Error(f"the model takes {batch} texts at a time, and {path} has {len(lines)}")
+        for start in range(0, len(lines), batch):
+            arrays = reader.read(lines[start : start + batch])
+            yield from self._split(lines[start].origin, arrays, split_batches=False)
+        if reader.truncated:
+            self._notify(
+                f"{path}: {reader.truncated} of {len(lines)} lines had more than {reader.length} "
+                "tokens, and lost the rest."
+            )
 
     def _images(self, files: Sequence[Path]) -> Iterator[Sample]:
         reader, options = images.image_reader(self._ports, self._options), self._options
