@@ -1,10 +1,13 @@
 # Each target first sets up a virtual environment with all that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
+# As pip does for an ordinary installation. Python may be set not to keep bytecode by itself.
+BYTECODE := $(BIN)/python -m compileall -q src
 
 .PHONY: demo extras test lint bench bench-quick bench-docs
 
 demo: .venv/runtime
+	$(BYTECODE)
 	$(BIN)/rivloom demo
 
 # Without the frameworks, their tests skip. PyTorch comes first and by version, so that pip takes a
@@ -14,6 +17,7 @@ extras: .venv/development
 	$(BIN)/python -m pip install --quiet --editable ".[chip,cluster,generate,hf,tensorflow,torch,tune]"
 
 test: .venv/development
+	$(BYTECODE)
 	$(BIN)/pytest --numprocesses auto
 
 lint: .venv/development

@@ -9,6 +9,8 @@ from typing import Any
 
 from rivloom.errors import Error
 
+DEFAULT_TARGET, DEFAULT_EXPLORED_TARGET = "spacemit-k1", "npu32"
+
 
 @dataclass(frozen=True)
 class Range:

@@ -12,10 +12,31 @@ from typer import Argument, Option
 
 import rivloom
 from rivloom.cli import exploring, flags, quantizing, summaries, terminal, tuning
-from rivloom.cli.groups import option, taking
+from rivloom.cli.groups import taking
 from rivloom.cli.isa import app as isa_app
+from rivloom.cli.parameters import (
+    COMPILING,
+    KINDS_OF_MODEL,
+    OPERATORS,
+    Consts,
+    Data,
+    Dims,
+    DumpIr,
+    Entry,
+    Folder,
+    Json,
+    March,
+    Models,
+    Name,
+    Runner,
+    Settings,
+    Shapes,
+    Target,
+    Verify,
+)
 from rivloom.cli.resuming import records_for
 from rivloom.cli.targets import app as targets_app
+from rivloom.options import DEFAULT_EXPLORED_TARGET, DEFAULT_TARGET
 
 app = typer.Typer(
     help="Compile a trained model to a fast, verified bare-metal RISC-V program.",
@@ -29,84 +50,7 @@ app = typer.Typer(
 app.add_typer(targets_app, name="targets")
 app.add_typer(isa_app, name="isa")
 
-_DEFAULT_TARGET = "spacemit-k1"
 _DEFAULT_TRIALS, _DEFAULT_RECORDS = 300, Path("rivloom-records.sqlite")
-_KINDS_OF_MODEL = (
-    "An .onnx, .onnxtxt, .tflite, .pt2, .keras or .h5 file, a SavedModel or hf:ORG/NAME."
-)
-
-Models = Annotated[
-    list[str],
-    Argument(metavar="[NAME=]MODEL...", help=f"{_KINDS_OF_MODEL} Several make a pipeline."),
-]
-Entry = Annotated[str | None, Option(metavar="NAME", help="One of a pipeline's models.")]
-Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `rivloom compile` wrote.")]
-Target = Annotated[
-    str, Option("-t", "--target", metavar="NAME|FILE", help="A built-in target or a TOML file.")
-]
-Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Override a field of the target: vlen=512."),
-]
-March = Annotated[
-    str | None, Option(metavar="ISA", help="Override the target's instruction set: rv32imac.")
-]
-Shapes = Annotated[
-    list[str] | None,
-    Option("--shape", metavar="INPUT=SHAPE", help="Fix an input's shape: x=1x3x224x224."),
-]
-Dims = Annotated[
-    list[str] | None,
-    Option("--dim", metavar="NAME=SIZE", help="Fix a dimension, or give a range: seq=1..32."),
-]
-Consts = Annotated[
-    list[str] | None,
-    Option("--const", metavar="INPUT=VALUE", help="Fix an input: a number, list or .npy file."),
-]
-Data = Annotated[
-    Path | None,
-    Option("--input", metavar="DATA", help="An .npz, .npy, .pb or folder. Default: seeded values."),
-]
-Runner = Annotated[
-    str, Option(metavar="sim|qemu|native|c|rtl|ssh://HOST", help="What runs the program.")
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
-Name = Annotated[
-    str, Option("--name", metavar="NAME", help="Stem of the files, prefix of the symbols.")
-]
-Verify = Annotated[
-    bool, Option("--verify", help="Write the folder only if it agrees with the model.")
-]
-DumpIr = Annotated[bool, Option("--dump-ir", help="Write each stage's IR to DIR/ir.")]
-
-_OPERATORS = {
-    "operators": Annotated[
-        list[Path] | None,
-        Option(
-            metavar="FILE.py",
-            help="Run this, for the operators that it defines.",
-            callback=flags.load_operators,
-        ),
-    ]
-}
-_COMPILING = {
-    **_OPERATORS,
-    "settings": Settings,
-    "march": March,
-    "mabi": option(str, "ABI", "Default: the widest that the ISA allows."),
-    "place": option(list[str], "WHAT=MEMORY", "Move code, weights or data: weights=flash."),
-    "max_ram": option(str, "SIZE", "Bound the arena, stack, inputs and outputs together: 256KiB."),
-    "shapes": Shapes,
-    "dims": Dims,
-    "consts": Consts,
-    "specialize": option(list[str], "NAME=N,...", "Add versions for these values: batch=1,8."),
-    "state": option(list[str], "OUTPUT=INPUT", "Carry an output to an input between calls."),
-    "wire": option(list[str], "A.OUTPUT=B.INPUT", "Run the models in turn, and pass this on."),
-    "fuse": Annotated[
-        bool | None, Option("--fuse", help="Make one graph of the models, in order.")
-    ],
-    "emit": option(list[str], "KIND,...", "Also write: linux, shared, readmemh, ihex, c."),
-}
 
 
 @app.command()
@@ -114,7 +58,7 @@ def demo(
     folder: Annotated[
         Path | None, Option("-o", "--output", metavar="DIR", help="Also write the output folder.")
     ] = None,
-    target: Target = _DEFAULT_TARGET,
+    target: Target = DEFAULT_TARGET,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
@@ -126,12 +70,12 @@ def demo(
 
 
 @app.command()
-@taking(_COMPILING, quantizing.OPTIONS, tuning.RECORDS, tuning.SEARCH)
+@taking(COMPILING, quantizing.OPTIONS, tuning.RECORDS, tuning.SEARCH)
 def compile(
     context: typer.Context,
     models: Models,
     folder: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The output folder.")],
-    target: Target = _DEFAULT_TARGET,
+    target: Target = DEFAULT_TARGET,
     name: Name = "model",
     verify: Verify = False,
     dump_ir: DumpIr = False,
@@ -147,7 +91,7 @@ def compile(
 
 
 @app.command()
-@taking(tuning.SEARCH, _COMPILING, quantizing.OPTIONS)
+@taking(tuning.SEARCH, COMPILING, quantizing.OPTIONS)
 def tune(
     context: typer.Context,
     models: Models,
@@ -161,7 +105,7 @@ def tune(
     folder: Annotated[
         Path | None, Option("-o", "--output", metavar="DIR", help="Also write the output folder.")
     ] = None,
-    target: Target = _DEFAULT_TARGET,
+    target: Target = DEFAULT_TARGET,
     name: Name = "model",
     verify: Verify = False,
     dump_ir: DumpIr = False,
@@ -210,14 +154,14 @@ def _compile(models: list[str], folder: Path | None, given: Mapping[str, Any]) -
 
 
 @app.command()
-@taking(quantizing.OPTIONS, _OPERATORS)
+@taking(quantizing.OPTIONS, OPERATORS)
 def quantize(
     context: typer.Context,
-    model: Annotated[Path, Argument(metavar="MODEL", help=_KINDS_OF_MODEL)],
+    model: Annotated[Path, Argument(metavar="MODEL", help=KINDS_OF_MODEL)],
     output: Annotated[
         Path, Option("-o", "--output", metavar="OUT.onnx", help="The file to write.")
     ],
-    target: Target = _DEFAULT_TARGET,
+    target: Target = DEFAULT_TARGET,
     settings: Settings = None,
     march: March = None,
     shapes: Shapes = None,
@@ -280,14 +224,14 @@ def generate(
 
 
 @app.command()
-@taking(exploring.OPTIONS, _OPERATORS)
+@taking(exploring.OPTIONS, OPERATORS)
 def explore(
     context: typer.Context,
-    models: Annotated[list[str], Argument(metavar="[NAME=]MODEL...", help=_KINDS_OF_MODEL)],
+    models: Annotated[list[str], Argument(metavar="[NAME=]MODEL...", help=KINDS_OF_MODEL)],
     folder: Annotated[
         Path, Option("-o", "--output", metavar="DIR", help="For the plot and the target files.")
     ] = Path("exploration"),
-    target: Target = "npu32",
+    target: Target = DEFAULT_EXPLORED_TARGET,
     settings: Settings = None,
     shapes: Shapes = None,
     dims: Dims = None,
@@ -410,7 +354,7 @@ def run(
 
 
 @app.command()
-@taking(_OPERATORS)
+@taking(OPERATORS)
 def verify(
     folder: Folder,
     model: Annotated[
@@ -439,10 +383,10 @@ def verify(
 
 
 @app.command()
-@taking(_OPERATORS)
+@taking(OPERATORS)
 def ops(
-    model: Annotated[Path | None, Argument(metavar="[MODEL]", help=_KINDS_OF_MODEL)] = None,
-    target: Target = _DEFAULT_TARGET,
+    model: Annotated[Path | None, Argument(metavar="[MODEL]", help=KINDS_OF_MODEL)] = None,
+    target: Target = DEFAULT_TARGET,
     settings: Settings = None,
     march: March = None,
     shapes: Shapes = None,

@@ -3,16 +3,15 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
 from rivloom.cli import terminal
+from rivloom.cli.parameters import Json
 
 if TYPE_CHECKING:
     from rivloom.targets import Target
 
 app = typer.Typer(help="List the built-in targets, print one, or check a target file.")
-
-Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 
 
 @app.callback(invoke_without_command=True)

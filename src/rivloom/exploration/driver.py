@@ -13,18 +13,18 @@ from rivloom.exploration.result import Exploration
 from rivloom.exploration.space import PRECISION, Space, default_knobs
 from rivloom.exploration.workloads import default_precisions, variants_of
 from rivloom.frontends.extras import require_extra
-from rivloom.options import Bindings, Range
+from rivloom.options import DEFAULT_EXPLORED_TARGET, Bindings, Range
 from rivloom.targets import Target, load_target
 from rivloom.tuning.jobs import executor_for
 from rivloom.tuning.options import TuningOptions
 from rivloom.tuning.records import open_records
 
-DEFAULT_TARGET, DEFAULT_BUDGET, _IN_FLIGHT = "npu32", 60, 2
+DEFAULT_BUDGET, _IN_FLIGHT = 60, 2
 
 
 def explore(
     model: object,
-    target: str | os.PathLike[str] = DEFAULT_TARGET,
+    target: str | os.PathLike[str] = DEFAULT_EXPLORED_TARGET,
     *,
     settings: Mapping[str, object] | None = None,
     vary: Mapping[str, Sequence[object] | None] | None = None,

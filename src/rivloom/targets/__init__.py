@@ -1,6 +1,7 @@
 """Targets: which instructions a machine has, how long they take, and its memories."""
 
-from rivloom.targets.files import DEFAULT_TARGET, built_in_targets, load_target
+from rivloom.options import DEFAULT_TARGET
+from rivloom.targets.files import built_in_targets, load_target
 from rivloom.targets.model import Memory, Target
 from rivloom.targets.text import target_text
 

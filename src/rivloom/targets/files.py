@@ -11,11 +11,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from rivloom.errors import Error, suggestion
+from rivloom.options import DEFAULT_TARGET
 from rivloom.targets import technology
 from rivloom.targets.model import FORMAT_VERSION, Target
 from rivloom.targets.overrides import with_instruction_set, with_places
-
-DEFAULT_TARGET = "spacemit-k1"
 
 _FOLDER = Path(__file__).parent / "builtin"
 _TIMINGS = _FOLDER / "_x60.toml"
