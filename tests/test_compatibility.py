@@ -25,8 +25,8 @@ def in_a_copy(tmp_path, monkeypatch):
 
 
 def leaves(value, *path):
-    if not isinstance(value, dict | list):
-        yield path, value
+    if not (isinstance(value, dict | list) and value):
+        yield path, repr(value)
         return
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
         yield from leaves(inner, *path, key)
@@ -36,6 +36,22 @@ def test_nothing_has_left_the_public_interface_or_joined_it_unlisted():
     listed, present = set(LIST.read_text("utf-8").splitlines()), interface()
     assert not listed - present, "users' programs may rely on these"
     assert not present - listed, "keep these private, or run tests/support/interface.py"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run out",
+        "verify out --model model.onnxtxt --per-layer",
+        "ops model.onnxtxt --dim rows=2",
+        "compile model.onnxtxt -o again",
+        "quantize model.onnxtxt -o small.onnx --precision fp16",
+    ],
+)
+def test_a_command_prints_every_key_that_it_did(cli, line):
+    paths = (path for path, _ in leaves(json.loads(cli(f"{line} --json").out)))
+    keys = {".".join(key for key in path if isinstance(key, str)) for path in paths}
+    assert keys >= set(json.loads((STORED.parent / "keys.json").read_bytes())[line.split()[0]])
 
 
 def test_an_output_folder_runs_verifies_and_is_saved_whole():
@@ -69,7 +85,7 @@ def test_a_description_assembles_to_the_same_word(cli):
 
 def test_records_still_give_their_schedules():
     report = rivloom.compile(
-        "model.onnxtxt", "chip.toml", dims={"rows": 16}, records="records.sqlite"
+        "model.onnxtxt", "out/target.toml", dims={"rows": 16}, records="records.sqlite"
     ).report
     assert (report["tuning"]["trials"], report["tuning"]["cycles"]) == (6, 836)
     assert not report["notices"]
@@ -78,6 +94,8 @@ def test_records_still_give_their_schedules():
 def test_recorded_designs_are_not_simulated_again_and_their_folder_is_replaced(cli):
     pytest.importorskip("sklearn", reason="the chip extra is not installed")
     cli("targets check designs/design-1.toml")
-    line = "explore model.onnxtxt -t chip.toml --dim rows=16 --vary vlen=256,512 --precision fp32"
-    report = json.loads(cli(f"{line} --records records.sqlite -o designs --json").out)
+    line = "explore model.onnxtxt -t out/target.toml --dim rows=16 --vary vlen=256,512"
+    report = json.loads(
+        cli(f"{line} --precision fp32 --records records.sqlite -o designs --json").out
+    )
     assert (len(report["designs"]), report["simulations"]) == (2, 0)

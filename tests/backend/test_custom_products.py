@@ -5,6 +5,7 @@ import re
 import pytest
 
 import rivloom
+from support import onnx_models as om
 from support.low_precision import check, layer
 
 ENCODING = '"mine {rd}, {rs1}, {rs2}", "0000001 rs2 rs1 000 rd 0001011"'
@@ -52,6 +53,13 @@ def test_a_scalar_dot_product_sums_a_padded_convolution(tmp_path, march, factor)
     program, _ = check(SHALLOW, "mcu-scalar", settings=settings, march=march)
     assert program.report["mnemonics"]["mine"]
     assert program.report["macs"] == (2 * 5 * 4) * (3 * 3)
+
+
+@pytest.mark.parametrize(("target", "peak"), [("spacemit-k1", 16), ("asic61", 16)])
+def test_a_product_of_halves_is_held_to_the_fastest_way_of_multiplying_them(target, peak):
+    model = om.single("MatMul", (8, 64), om.weights(64, 64))
+    layers = rivloom.compile(model, target, precision="fp16").report["layers"]
+    assert [each["peak_macs"] for each in layers if each["macs"]] == [peak]
 
 
 def test_a_matrix_instruction_sets_the_peak_and_adds_no_work():

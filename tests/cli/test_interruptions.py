@@ -14,10 +14,11 @@ import onnx
 import psutil
 import pytest
 
-from rivloom.cli.resuming import records_for
+from rivloom.cli.resuming import records_for, unfinished_records
 from rivloom.errors import HostError
 from rivloom.output.content import Content
 from rivloom.tuning.jobs import Errand
+from rivloom.tuning.records import Design, open_records
 from rivloom.tuning.worker import perform
 from support.accelerators import codes, in_bytes
 from support.tuning import product, query
@@ -50,9 +51,7 @@ def rows_in(records, table):
 
 def interrupted(line, folder, table, how):
     """Once it has recorded something. Gives how many rows it left."""
-    before = contents(folder)
-    with records_for(folder / "out", None) as records:
-        pass
+    before, records = contents(folder), unfinished_records(folder / "out")
     with start(line) as process:
         while not rows_in(records, table):
             assert process.poll() is None, process.stderr.read()
@@ -74,6 +73,15 @@ def test_an_interrupted_tuning_resumes_without_a_records_file(tmp_path, cli):
 def test_an_interrupted_exploration_resumes_without_a_records_file(tmp_path, cli):
     _, done = interrupted(EXPLORE, tmp_path, "designs", signal.SIGHUP)
     assert json.loads(cli(EXPLORE).out)["simulations"] == 3 - done
+
+
+def test_a_search_that_only_failed_starts_afresh(tmp_path, capfd):
+    with suppress(KeyboardInterrupt), records_for(tmp_path, None) as path:
+        with open_records(path, writable=True) as records:
+            records.add(Design("target", "models", "tried", {}, "it does not fit"))
+        raise KeyboardInterrupt
+    with records_for(tmp_path, None) as path:
+        assert (rows_in(path, "designs"), capfd.readouterr().err) == (0, "")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])

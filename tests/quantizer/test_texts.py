@@ -50,7 +50,7 @@ def test_a_tab_makes_a_pair_and_padding_is_masked(read):
     "content",
     [
         TEXT.encode("utf-8-sig"),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
         "\n \r\nWhat causes\u2028tides \t the moon\r\n\t\n\nblue\t",
     ],
@@ -95,6 +95,8 @@ def test_a_bare_vocabulary_is_read_by_transformers(read, tmp_path):
     [
         ({"content": "blue\n\n1\tthe\tmoon"}, r"a\.txt, line 3 has 3 columns"),
         ({"content": "blue\ncafé".encode("latin-1")}, r"a\.txt, line 2: this is not UTF-8"),
+        ({"content": "blue".encode("utf-16-le")}, r"a\.txt is not UTF-8"),
+        ({"content": "sentence\tlabel\nthe moon\t1"}, r"a\.txt, line 2 has a number for a column"),
         ({"dims": {"sequence_length": 3}}, "line 1: a length of 3 leaves no room"),
         ({"proto": bert((3, 8))}, r"takes 3 texts at a time, and .*a\.txt has 2"),
         ({"proto": fm.residual_network()}, r"a\.txt: text needs a model that takes input_ids"),

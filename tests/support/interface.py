@@ -13,16 +13,22 @@ import rivloom
 from rivloom.cli.commands import app
 from rivloom.exploration.result import Exploration
 from rivloom.language.generation import Generation
+from rivloom.ppa.energy import Energy
+from rivloom.primitives import Tensor
 from rivloom.program import Program
 from rivloom.quantizer.options import Keywords
 from rivloom.quantizer.result import Quantized
-from rivloom.runners.result import Result
+from rivloom.runners.comparison import Comparison
+from rivloom.runners.result import LayerResult, Result, SymbolCost
 from rivloom.runners.session import Session
-from rivloom.runners.verification import Verification
+from rivloom.runners.verification import LayerComparison, Verification
+from rivloom.sim.machine import Traffic
 from rivloom.tuning.options import TuningKeywords
 
 LIST = Path(__file__).parents[1] / "stored" / "interface.txt"
-RESULTS = Program, Session, Result, Verification, Quantized, Exploration, Generation
+RESULTS = Program, Session, Quantized, Exploration, Generation, rivloom.Range, Tensor
+RESULTS += Result, LayerResult, SymbolCost, Traffic, Energy
+RESULTS += Verification, LayerComparison, Comparison
 
 
 def interface():
@@ -30,6 +36,11 @@ def interface():
     for module in rivloom, rivloom.primitives, rivloom.onnx_backend:
         for name in module.__all__:
             lines += _member(f"{module.__name__}.{name}", getattr(module, name))
+    for domain in rivloom.image, rivloom.signal:
+        for name in dir(domain):
+            schema, title = domain[name].op_schema, f"{domain.domain}.{name}"
+            lines += [f"{title}({at}: {each.name})" for at, each in enumerate(schema.inputs)]
+            lines += [f"{title}(*: {each})" for each in schema.attributes]
     for kind in RESULTS:
         fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
         for name in {*vars(kind), *(field.name for field in fields)}:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import gc
 import os
 import signal
@@ -16,6 +17,7 @@ from rivloom.cli.commands import app
 from rivloom.errors import CheckError, Error
 
 _FAILED, _REFUSED = 1, 2
+_FAULTS_OF_THE_HOST = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
 
 
@@ -34,12 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except MemoryError:
         terminal.show_error("there is not enough memory. Use a smaller model or narrower --dim.")
         sys.exit(_REFUSED)
-    except OSError as error:
-        terminal.show_error(str(error))
-        sys.exit(_REFUSED)
     except Exception as error:
         if os.environ.get("RIVLOOM_TRACEBACK"):
             raise
+        if isinstance(error, OSError) and error.errno in _FAULTS_OF_THE_HOST:
+            terminal.show_error(str(error))
+            sys.exit(_REFUSED)
         terminal.show_error(
             f"a fault in Rivloom ({type(error).__name__}: {error}). "
             "Please report it; RIVLOOM_TRACEBACK=1 shows where it arose."

@@ -224,7 +224,7 @@ def generate(
 
 
 @app.command()
-@taking(exploring.OPTIONS, OPERATORS)
+@taking(exploring.OPTIONS)
 def explore(
     context: typer.Context,
     models: Annotated[list[str], Argument(metavar="[NAME=]MODEL...", help=KINDS_OF_MODEL)],

@@ -10,15 +10,25 @@ from rivloom.cli import terminal
 from rivloom.toolchain import cache_folder
 
 
+def unfinished_records(folder: Path) -> Path:
+    from importlib.metadata import version
+
+    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    return cache_folder() / "unfinished" / f"{name}-{version('rivloom')}.sqlite"
+
+
 @contextmanager
 def records_for(folder: Path, given: Path | None) -> Iterator[Path]:
     if given is not None:
         yield given
         return
-    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
-    path = cache_folder() / "unfinished" / f"{name}.sqlite"
+    from rivloom.tuning.records import open_records
+
+    path = unfinished_records(folder)
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists():
-        terminal.show_notices([f"An unfinished search for {folder} goes on where its trials fit."])
+    with open_records(path, writable=True) as records:
+        records.forget_failures()  # the user may have mended their cause
+        if not records.is_empty:
+            terminal.show_notices([f"An unfinished search left trials in {path}. It goes on."])
     yield path
     path.unlink(missing_ok=True)

@@ -53,6 +53,13 @@ class BoundInputs:
         return np.broadcast_to(array, sizes)
 
 
+def fits(extents: Sequence[int], shape: Declared) -> bool:
+    return len(extents) == len(shape) and all(
+        not isinstance(wanted, int) or wanted == extent
+        for wanted, extent in zip(shape, extents, strict=True)
+    )
+
+
 def bind_inputs(declared: Mapping[str, Declared | None], bindings: Bindings) -> BoundInputs:
     """An input is declared as None if even its rank is unknown."""
     bindings = with_offers(declared, bindings)

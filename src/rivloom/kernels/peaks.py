@@ -30,8 +30,13 @@ def peak_of_layer(op: Fused, engine: str, selector: Selector) -> float | None:
         return _fastest(selector, _dot_products(anchor.dot, selector.target.vlen))
     if anchor and anchor.accumulator.is_integer:
         return _fastest(selector, _multiply_adds(I32, (I16, I32), selector.target.vlen))
-    ways = _multiply_adds(F32, (F32,), selector.target.vlen)
-    return peak_macs(selector.target) or _fastest(selector, ways)
+    vlen, factor = selector.target.vlen, op.operands[0].type.dtype if anchor else F32
+    peaks = [peak_macs(selector.target) or _fastest(selector, _multiply_adds(F32, (F32,), vlen))]
+    if anchor and factor.bits < F32.bits:
+        peaks.append(
+            _fastest(selector, _multiply_adds(anchor.partial_sums or F32, (factor,), vlen))
+        )
+    return max(filter(None, peaks), default=None)
 
 
 def _fastest(selector: Selector, ways: Iterator[_Way]) -> float | None:

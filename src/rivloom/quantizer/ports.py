@@ -15,6 +15,7 @@ from rivloom.frontends.inputs import (
     Declared,
     OpenDimensionsError,
     bind_inputs,
+    fits,
     shape_text,
     with_offers,
 )
@@ -155,13 +156,6 @@ def _stack(array: Array, port: Port, split_batches: bool) -> Any:
     raise Error(
         f"input {port.name!r} has the shape {list(array.shape)}, but the model takes {port}, "
         "or a stack of those along the first axis"
-    )
-
-
-def fits(extents: Sequence[int], shape: Declared) -> bool:
-    return len(extents) == len(shape) and all(
-        not isinstance(wanted, int) or wanted == extent
-        for wanted, extent in zip(shape, extents, strict=True)
     )
 
 

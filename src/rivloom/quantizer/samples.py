@@ -80,7 +80,7 @@ def require_data(options: Options) -> None:
 def _files_at(path: Path, role: str) -> list[Path]:
     """Those of the known kinds. Text beside images or tensors is their labels, or a note."""
     if not os.path.exists(path):  # noqa: PTH110  (it never raises)
-        raise Error(f"the {role} data {path} does not exist")
+        raise Error(f"the {role} data {path} does not exist. {_KINDS}")
     files = _files_under(path) if path.is_dir() else [path]
     if known := _among(files, (*SUFFIXES, *IMAGE_SUFFIXES)) or _among(files, TEXT_SUFFIXES):
         return known

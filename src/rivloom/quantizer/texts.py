@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from rivloom.runners.data import reading
 
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 """For each input, what holds it in a `tokenizers.Encoding`."""
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,13 @@ def lines_of(file: Path) -> Iterator[Line]:
     """Those that are not blank."""
     with reading(file):
         content = file.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         at = error.object.count(b"\n", 0, error.start) + 1
         raise Error(f"{file}, line {at}: this is not UTF-8. Save the file as that.") from None
+    if "\0" in text:
+        raise Error(f"{file} is not UTF-8 text. Save it as that.")
     # `splitlines` would also break at a form feed or U+2028, which scraped text has in its lines.
     for at, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         texts = tuple(part.strip() for part in line.rstrip().split("\t"))
@@ -46,6 +47,11 @@ def lines_of(file: Path) -> Iterator[Line]:
             raise Error(
                 f"{file}, line {at} has {len(texts)} columns. "
                 "A sample is one text, or two with a tab between them."
+            )
+        if len(texts) == 2 and any(map(_NUMBER.fullmatch, texts)):
+            raise Error(
+                f"{file}, line {at} has a number for a column, and a tab parts the two texts of a "
+                "pair. Leave out any heading, ids and labels. --labels takes a file of those."
             )
         if any(texts):
             yield Line(f"{file}, line {at}", texts)

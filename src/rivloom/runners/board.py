@@ -26,7 +26,7 @@ from rivloom.runners.meter import Meter, Reading
 from rivloom.runners.ownership import Guard
 from rivloom.runners.probes import Monitor, Probes
 from rivloom.runners.result import Counters
-from rivloom.sim.machine import NO_LIMIT, Traffic, TrapError
+from rivloom.sim.machine import NO_LIMIT, Traffic, TrapError, traffic_between
 from rivloom.sim.structures import Stop
 
 Observer = Callable[[int, Array], Array | None]
@@ -226,7 +226,7 @@ class Board:
             profile.readings[last] = profile.readings.get(last, Reading()) + (reading - before)
             for name, after in self._machine.traffic().items() if served else ():
                 own = profile.traffic.setdefault(last, {})
-                own[name] = after.since(served[name], plus=own.get(name))
+                own[name] = traffic_between(served[name], after, plus=own.get(name))
         profile.mnemonics = self._machine.instruction_mix() - executed
         return profile
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 
@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 from rivloom.errors import Error, suggestion
 from rivloom.expr import Array
 from rivloom.expr.dtypes import DTYPES
-from rivloom.output.formulas import Formula, evaluate
+from rivloom.frontends.inputs import fits
+from rivloom.output.formulas import evaluate
 from rivloom.output.report import Const, Input, Report, Sizes
 
 _SEED = 0
@@ -104,7 +105,7 @@ def _as_numbers(value: ArrayLike, port: Input) -> Array:
 def _bind_shape(shape: tuple[int, ...], port: Input, report: Report, sizes: dict[str, int]) -> None:
     """Adds to `sizes` what this input is the first to tell."""
     problem = f"input {port.name!r} has the shape {list(shape)}, but"
-    if not _fits(shape, port.shape):
+    if not fits(shape, port.shape):
         raise Error(f"{problem} the program takes {port.type_text}. {_reshaping(shape, port)}")
     dims = {dim.symbol: dim for dim in report.dims}
     for wanted, extent in zip(port.shape, shape, strict=True):
@@ -120,20 +121,13 @@ def _bind_shape(shape: tuple[int, ...], port: Input, report: Report, sizes: dict
             raise Error(f"{problem} the data before it makes {dim.name!r} {sizes[wanted]}")
 
 
-def _fits(shape: Sequence[int], wanted: Sequence[Formula]) -> bool:
-    return len(shape) == len(wanted) and all(
-        not isinstance(size, int) or size == extent
-        for size, extent in zip(wanted, shape, strict=True)
-    )
-
-
 def _reshaping(shape: tuple[int, ...], port: Input) -> str:
     """The way out. A stack of samples is what the quantizer takes, so users have one at hand."""
     stack = "That is a stack of samples, and a run is one call. Save"
-    if shape and shape[0] and _fits(shape[1:], port.shape):
+    if shape and shape[0] and fits(shape[1:], port.shape):
         return f"{stack} one of them, such as array[0]."
     batch = port.shape[0] if port.shape else None
-    if isinstance(batch, int) and shape and shape[0] > batch and _fits(shape[1:], port.shape[1:]):
+    if isinstance(batch, int) and shape and shape[0] > batch and fits(shape[1:], port.shape[1:]):
         return (
             f"{stack} array[:{batch}], or if the model's leading dimension is open, "
             f"compile with --dim {shlex.quote(f'{port.name}:0={shape[0]}')}."

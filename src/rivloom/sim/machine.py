@@ -59,9 +59,10 @@ class Traffic:
     misses: int
     bytes: int
 
-    def since(self, before: Traffic, plus: Traffic | None = None) -> Traffic:
-        counts = (vars(each).values() for each in (self, before, plus or Traffic(0, 0, 0)))
-        return Traffic(*(now - then + more for now, then, more in zip(*counts, strict=True)))
+
+def traffic_between(before: Traffic, after: Traffic, plus: Traffic | None = None) -> Traffic:
+    counts = (vars(each).values() for each in (after, before, plus or Traffic(0, 0, 0)))
+    return Traffic(*(now - then + more for now, then, more in zip(*counts, strict=True)))
 
 
 class Machine:

@@ -123,6 +123,15 @@ class Records:
     def designs(self, **where: str) -> list[Design]:
         return self._read(_DESIGN, "designs", where)
 
+    def forget_failures(self) -> None:
+        for table in "trials", "designs":
+            self._connection.execute(f"DELETE FROM {table} WHERE failure != ''")
+
+    @property
+    def is_empty(self) -> bool:
+        query = "SELECT 1 FROM trials UNION ALL SELECT 1 FROM designs"
+        return self._connection.execute(query).fetchone() is None
+
     def has_other_targets(self, target: str) -> bool:
         query = "SELECT 1 FROM trials WHERE target != ? LIMIT 1"
         return self._connection.execute(query, [target]).fetchone() is not None

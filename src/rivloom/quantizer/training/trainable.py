@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from rivloom.errors import Error
+from rivloom.frontends.inputs import fits
 from rivloom.quantizer.plan import Plan
-from rivloom.quantizer.ports import Port, fits
+from rivloom.quantizer.ports import Port
 from rivloom.quantizer.training.expressions import tensor_of
 from rivloom.quantizer.training.network import Network
 
