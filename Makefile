@@ -18,7 +18,7 @@ extras: .venv/development
 
 test: .venv/development
 	$(BYTECODE)
-	$(BIN)/pytest --numprocesses auto
+	$(BIN)/pytest --numprocesses auto --dist worksteal
 
 lint: .venv/development
 	$(BIN)/ruff check

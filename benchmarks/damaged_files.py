@@ -92,10 +92,9 @@ def compile_within_limits(path: Path, target: str, parent: Connection) -> None:
 
 def judge(case: Case, target: str = DEFAULT_TARGET, *, afresh: bool = False) -> Result:
     """A fork starts warm, but all that its parent has mapped counts against the limit on memory.
-    A parent that may have loaded a framework asks for a fresh process."""
-    context = (
-        multiprocessing.get_context("spawn") if afresh else multiprocessing.get_context("fork")
-    )
+    A parent that may have loaded a framework asks for a fork of a process that has not."""
+    context = multiprocessing.get_context("forkserver" if afresh else "fork")
+    multiprocessing.set_forkserver_preload(["rivloom.program", "rivloom.frontends.onnx"])
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, receiver:
         path = Path(folder, case.name)

@@ -64,7 +64,7 @@ class Task:
 def images(model: onnx.ModelProto, folder: Path) -> Task:
     files = sorted(file for file in folder.iterdir() if file.suffix.lower() == ".jpeg")
     name, shape = model.graph.input[0].name, (1, 3, 224, 224)
-    reader = image_reader([Port(name, np.dtype(np.float32), shape, shape)], IMAGENET)
+    reader = image_reader([Port(name, np.dtype(np.float32), shape, shape, shape)], IMAGENET)
 
     def feed(at: int) -> Feed:
         return {name: np.ascontiguousarray(reader.read(files[at])[np.newaxis])}

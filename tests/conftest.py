@@ -1,11 +1,16 @@
 """The `cli` fixture, and `--forbid-skips`, with which CI makes sure that no test is left out."""
 
+import gc
+import os
 import shlex
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# Each core has a worker of its own, so libraries' threads would only spin against one another.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
 @pytest.fixture
@@ -28,6 +33,12 @@ def cli(capfd, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail where a test would skip")
+
+
+def pytest_collection_finish():
+    """The frameworks and the tests are millions of objects that last, and hold no garbage."""
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 def _forbid_skip(report, config):

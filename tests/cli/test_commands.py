@@ -129,7 +129,7 @@ def wrong_shape():
         (None, "run nowhere", "nowhere is not an output folder"),
         (None, "run out --output out/model.h", "an .npz file"),
         (None, "run out --output no/such.npz", "cannot write no/such.npz"),
-        (None, "targets check m.onnx", "not a readable TOML file"),
+        (None, "targets check m.onnx", "not UTF-8 text"),
     ],
 )
 def test_a_refusal_is_one_line_and_leaves_the_folder_alone(prepare, command, message, cli):

@@ -34,6 +34,16 @@ def models(tmp_path, monkeypatch):
     onnx.save(in_bytes("MatMul", (48, 64), codes(64, 40)), "q.onnx")
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_terminal():
+    """A run in the background, or under `nohup`, inherits these signals as ignored."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    before = {each: signal.signal(each, handler) for each, handler in usual.items()}
+    yield
+    for each, handler in before.items():
+        signal.signal(each, handler)
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 

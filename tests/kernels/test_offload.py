@@ -106,7 +106,7 @@ def test_any_legal_tiling_of_a_random_convolution_is_exact(seed):
     def merit(model, tiles):
         return hash((seed, *tiles)) % 1009 + 9999 * (model.plan(tiles).steps > 200)
 
-    with patch.multiple(Model, merit=merit, candidates=lambda model, _: model.options()):
+    with patch.multiple(Model, _merit=merit, _candidates=lambda model, _: model.options()):
         check_against_core(model, target, fields, [{"n": 2}], dims={"n": Range(1, 3)})
 
 
@@ -182,7 +182,7 @@ def test_a_tensor_between_layers_stays_on_the_chip():
 def test_the_dump_shows_spaces_transfers_and_waits(tmp_path):
     fields = SMALL | {"units": 2, "scratchpad": "48 KiB"}
     compiled(case("padded"), "npu32", fields=fields, dump_ir=True).save(tmp_path / "out")
-    (text,) = (path.read_text() for path in tmp_path.glob("out/**/*.loops"))
+    (text,) = (path.read_text() for path in tmp_path.glob("out/ir/*.loops"))
     for word in ("scratchpad", "accumulator", "parallel_for", "move", "signal", "wait", "drain"):
         assert word in text
 

@@ -72,7 +72,9 @@ def test_a_musl_program_prints_what_it_does_under_qemu(run, hosted):
     done = run(hosted, "--", *arguments, stdin=numbers)
     assert done.out == tools.run(tools.qemu(), hosted, *arguments, stdin=numbers)
     assert done.out.endswith(b" -1.000 0.429 2.000 142.857 5 1 4096 1\n")
-    assert re.search(r"to stderr\n(.*\n)?hosted ran on spacemit-k1 .*\n +[\d,]+ cycles", done.err)
+    assert re.search(
+        r"to stderr\n(note: .*\n)*hosted ran on spacemit-k1 .*\n +[\d,]+ cycles", done.err
+    )
 
 
 @pytest.mark.parametrize(
