@@ -27,7 +27,8 @@ def model_key(graph: Graph, max_ram: int | None) -> str:
 def target_key(target: Target) -> str:
     """Of the values in its file, whatever that file's comments and layout. A unit that none of its
     instructions uses is left out, since a later version may add such a one to every target."""
-    values = tomllib.loads(target_text(target, as_template=True)) | {"summary": ""}
+    values = tomllib.loads(target_text(target, as_template=True))
+    values["summary"] = ""
     units, used = values["core"]["units"], target.instruction_set.instructions.values()
     values["core"]["units"] = {each.unit: units.get(each.unit) for each in used}
     return _digest(json.dumps(values, sort_keys=True))
