@@ -57,11 +57,15 @@ def main() -> int:
             outcome = f"{at.status}, {table.quantity(at.cycles)} cycles {at.note}"
             print(f"{name}: {record.compiler} {record.variant}: {outcome}", flush=True)
         standings.append(contest.standing())
-    report.write(standings, work, _DOCS if options.docs else None)
+    verdict = verdict_on(standings)
+    report.write(standings, work, _DOCS if options.docs and not verdict.unmeasured else None)
     print(
         f"\n{table.summary(standings)}\n\n{table.headline(standings)}\n\nSee {work / report.PAGE}."
     )
-    return int(bool(verdict_on(standings).losses))
+    if options.docs and verdict.unmeasured:
+        print("docs/ is left as it was, since it has records that these results lack.")
+        return 1
+    return int(bool(verdict.losses))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil, floor, log2
 
 from rivloom.isa.instruction import Instruction, Kind
-from rivloom.isa.legality import group_shapes
+from rivloom.isa.legality import groups_of
 from rivloom.isa.registers import VType
 from rivloom.targets.model import Curve, Override, Target
 
@@ -37,10 +37,10 @@ def timing_of(
 
 def _timing(target: Target, instruction: Instruction, vtype: VType | None, masked: bool) -> Timing:
     unit = target.core.units[instruction.unit]
-    types = target.instruction_set.types_under(instruction, vtype) or ()
+    types = target.instruction_set.types(instruction, vtype.sew if vtype else 8) or ()
     beats, lanes = 1.0, 1
     if instruction.is_vector:
-        groups = group_shapes(instruction, types, vtype).values()
+        groups = groups_of(instruction, types, [0] * len(types), vtype).values()
         registers = max(group.emul for group in groups)
         if vtype is not None and instruction.uses_vtype:
             lanes = vtype.lanes(target.vlen) * instruction.fields
