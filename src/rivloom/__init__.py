@@ -7,7 +7,6 @@ from rivloom.errors import Error
 from rivloom.options import Range
 
 if TYPE_CHECKING:
-    from rivloom import onnx_backend, primitives
     from rivloom.exploration.driver import explore
     from rivloom.primitives import operator
     from rivloom.program import compile, language_model, load, quantize
