@@ -100,26 +100,32 @@ def _note_lines(model: onnx.ModelProto, code: str) -> None:
 
 def _require_constants(model: onnx.ModelProto, code: str) -> None:
     """The parser takes any number of values, of any size."""
-    tensors = [(_declared(x.name, code), x) for x in model.graph.initializer]
+    for tensor in model.graph.initializer:
+        if fault := _fault_of(tensor):
+            raise Error(f"{_declared(tensor.name, code)} {fault}")
     for node in nodes_in(model):
-        where = f"{_noted(node)}the constant"
-        tensors += [(where, each.t) for each in node.attribute if each.HasField("t")]
-    for where, tensor in tensors:
-        if tensor.data_location == tensor.EXTERNAL:
-            continue
-        dtype, field = ir.DataType(tensor.data_type), tensor_dtype_to_field(tensor.data_type)
-        values, size = getattr(tensor, field), prod(tensor.dims)
-        if dtype in _BY_VALUE and len(values) != size:
-            raise Error(f"{where} has {len(values)} values, but its shape needs {size}")
-        if dtype in _BY_VALUE and dtype.is_integer():
-            limits = np.iinfo(dtype.numpy())
-            for value in (x for x in values if not limits.min <= x <= limits.max):
-                raise Error(f"{where} has the value {value}, which {dtype.numpy()} cannot hold")
-        if dtype in _BY_BITS and any(values) and (min(values) < 0 or max(values) < _LEAST_NORMAL):
-            raise Error(
-                f"{where} seems to hold numbers, but ONNX's text gives {dtype.name.lower()} by its "
-                "bits. Write a float constant, and Cast it."
-            )
+        for each in node.attribute:
+            if each.HasField("t") and (fault := _fault_of(each.t)):
+                raise Error(f"{_noted(node)}the constant {fault}")
+
+
+def _fault_of(tensor: onnx.TensorProto) -> str | None:
+    if tensor.data_location == tensor.EXTERNAL:
+        return None
+    dtype, field = ir.DataType(tensor.data_type), tensor_dtype_to_field(tensor.data_type)
+    values, size = getattr(tensor, field), prod(tensor.dims)
+    if dtype in _BY_VALUE and len(values) != size:
+        return f"has {len(values)} values, but its shape needs {size}"
+    if dtype in _BY_VALUE and dtype.is_integer():
+        limits = np.iinfo(dtype.numpy())
+        for value in (x for x in values if not limits.min <= x <= limits.max):
+            return f"has the value {value}, which {dtype.numpy()} cannot hold"
+    if dtype in _BY_BITS and any(values) and (min(values) < 0 or max(values) < _LEAST_NORMAL):
+        return (
+            f"seems to hold numbers, but ONNX's text gives {dtype.name.lower()} by its "
+            "bits. Write a float constant, and Cast it."
+        )
+    return None
 
 
 def _require_outputs(graph: onnx.GraphProto, code: str) -> None:
